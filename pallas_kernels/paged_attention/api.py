@@ -1,0 +1,75 @@
+"""The contract of paged attention: check the arguments and choose a back end."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_groups, check_head_size
+from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention.table import QueryTable
+
+
+@partial(jax.jit, static_argnames=("backend", "scale"))
+def prefill(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    page_table: jax.Array,
+    table: QueryTable,
+    *,
+    backend: Backend,
+    scale: float | None = None,
+) -> jax.Array:
+    """Attend from each query of `table` to the positions of its row, up to and including its own.
+
+    Args:
+        q: [T, H, D], bfloat16 or float32. Head h uses key head h // (H // Hkv).
+        keys, values: [pages, Hkv, D], of the same dtype, already holding the queries' own tokens.
+        page_table: int32 [table_rows, max_model_len], the page of each position. It must cover every run. Entries
+            past the end of a run may name pages that hold anything, NaN included.
+        table: from `build_query_table`, for this T.
+        scale: multiplies the scores; D ** -0.5 by default.
+
+    Returns:
+        [T, H, D] in q's dtype, unspecified in rows that no run covers.
+    """
+    check_backend(backend)
+    _check_operands(q, keys, values, page_table)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    return xla.prefill(q, keys, values, page_table, table, scale)
+
+
+@partial(jax.jit, static_argnames=("backend", "scale"))
+def decode(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    page_table: jax.Array,
+    rows: jax.Array,
+    lengths: jax.Array,
+    *,
+    backend: Backend,
+    scale: float | None = None,
+) -> jax.Array:
+    """Attend from query r to the first lengths[r] positions of table row rows[r]. Arrays are as in `prefill`.
+
+    `rows` and `lengths` are int32 [R], and a length counts the query's own token. Live rows come first; padding rows
+    have length 0 and an unspecified output.
+    """
+    check_backend(backend)
+    _check_operands(q, keys, values, page_table)
+    check_array("rows", rows, q.shape[:1], jnp.int32)
+    check_array("lengths", lengths, q.shape[:1], jnp.int32)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    return xla.decode(q, keys, values, page_table, rows, lengths, scale)
+
+
+def _check_operands(q: jax.Array, keys: jax.Array, values: jax.Array, page_table: jax.Array) -> None:
+    check_array("q", q, (None, None, None), *ACTIVATION_DTYPES)
+    _, heads, size = q.shape
+    check_head_size("attention head size", size)
+    check_array("keys", keys, (None, None, size), q.dtype)
+    check_array("values", values, keys.shape, q.dtype)
+    check_groups("query heads", heads, "key heads", keys.shape[1])
+    check_array("page_table", page_table, (None, None), jnp.int32)

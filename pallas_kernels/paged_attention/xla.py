@@ -1,0 +1,99 @@
+"""Paged attention in plain JAX: a running softmax over blocks of keys, for as many blocks as a row really has.
+
+All arithmetic is float32, at a precision that keeps a GPU from rounding the operands to TF32.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.paged_attention.table import TILE, QueryTable
+
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_KEY_BLOCK = 128
+
+
+def prefill(
+    q: jax.Array, keys: jax.Array, values: jax.Array, page_table: jax.Array, table: QueryTable, scale: float
+) -> jax.Array:
+    """One tile at a time. Shapes as in `paged_attention.prefill`."""
+    scaled = q.astype(jnp.float32) * scale
+    offsets = np.arange(TILE)
+
+    def step(tile: jax.Array, out: jax.Array) -> jax.Array:
+        start, length, row, position = (_at(column, tile) for column in table[:4])
+        # Indices past the end read as zeros and are not written.
+        tokens = jnp.where(offsets < length, start + offsets, len(q))
+        queries = scaled.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        result = _attend(queries, position + offsets, keys, values, page_table, row, position + length)
+        return out.at[tokens].set(result, mode="drop", wrap_negative_indices=False)
+
+    return lax.fori_loop(0, table.num_tiles[0], step, jnp.zeros_like(scaled)).astype(q.dtype)
+
+
+def decode(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    page_table: jax.Array,
+    rows: jax.Array,
+    lengths: jax.Array,
+    scale: float,
+) -> jax.Array:
+    """One live row at a time. Shapes as in `paged_attention.decode`."""
+    scaled = q.astype(jnp.float32) * scale
+
+    def step(index: jax.Array, out: jax.Array) -> jax.Array:
+        row, length = _at(rows, index), _at(lengths, index)
+        result = _attend(_at(scaled, index)[None], length[None] - 1, keys, values, page_table, row, length)
+        return lax.dynamic_update_index_in_dim(out, result, index, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, jnp.sum(lengths > 0), step, jnp.zeros_like(scaled)).astype(q.dtype)
+
+
+def _attend(
+    q: jax.Array,
+    positions: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    page_table: jax.Array,
+    row: jax.Array,
+    length: jax.Array,
+) -> jax.Array:
+    """Scaled queries [N, H, D] at `positions` [N] over the first `length` >= 1 tokens of `row` -> [N, H, D]."""
+    count, _, size = q.shape
+    key_heads = keys.shape[1]
+    grouped = q.reshape(count, key_heads, -1, size).swapaxes(0, 1).reshape(key_heads, -1, size)
+    last_visible = jnp.minimum(positions, length - 1).repeat(grouped.shape[1] // count)[:, None]
+
+    def step(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, weighted = carry
+        key_positions = block * _KEY_BLOCK + np.arange(_KEY_BLOCK)
+        # Past the length, read the last real token again: its weight is 0, and a stale page could hold NaN.
+        pages = _take(page_table, (row, jnp.minimum(key_positions, length - 1)))
+        scores = _einsum("hqd,nhd->hqn", grouped, _read_pages(keys, pages))
+        scores = jnp.where(key_positions <= last_visible, scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=2, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        total = rescale * total + weights.sum(axis=2, keepdims=True)
+        return new_peak, total, rescale * weighted + _einsum("hqn,nhd->hqd", weights, _read_pages(values, pages))
+
+    zeros = jnp.zeros_like(grouped[:, :, :1])
+    blocks = lax.div(length + (_KEY_BLOCK - 1), _KEY_BLOCK)
+    _, total, weighted = lax.fori_loop(0, blocks, step, (zeros - jnp.inf, zeros, jnp.zeros_like(grouped)))
+    return (weighted / total).reshape(key_heads, count, -1, size).swapaxes(0, 1).reshape(q.shape)
+
+
+def _read_pages(pool: jax.Array, pages: jax.Array) -> jax.Array:
+    return _take(pool, pages).astype(jnp.float32)
+
+
+def _take(array: jax.Array, index: jax.Array | tuple[jax.Array, ...]) -> jax.Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _at(array: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
