@@ -31,7 +31,7 @@ def scan(
         rows = jnp.where(np.arange(CHUNK) < length, start + np.arange(CHUNK), tokens)
         inputs = (x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False) for x in operands)
         state = jnp.where(load >= 0, _at(pool, load), state)
-        result, state = _chunk(state, *(x.swapaxes(0, 1) for x in inputs))
+        result, state = _chunk(state, length, *(x.swapaxes(0, 1) for x in inputs))
         out = out.at[rows].set(result.swapaxes(0, 1), mode="drop", wrap_negative_indices=False)
         return out, pool.at[jnp.where(store >= 0, store, slots)].set(state, mode="drop"), state
 
@@ -41,7 +41,7 @@ def scan(
 
 
 def _chunk(
-    state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_gate: jax.Array, beta: jax.Array
+    state: jax.Array, length: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_gate: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """state [Hv, Dk, Dv]; q, k [Hk, 64, Dk]; v [Hv, 64, Dv]; log_gate, beta [Hv, 64] -> output like v, new state."""
     q, k = (x.repeat(len(v) // len(x), axis=0) for x in (q, k))
@@ -57,11 +57,26 @@ def _chunk(
     q_state, k_state = jnp.split(_einsum("hik,hkv->hiv", both, state), 2, axis=1)
     q_k, k_k = jnp.split(_einsum("hik,hjk->hij", both, k), 2, axis=1)
     beta = beta[:, :, None]
-    update = lax.linalg.triangular_solve(
-        beta * decay * k_k, beta * (v - from_start * k_state), left_side=True, lower=True, unit_diagonal=True
-    )
+    update = _einsum("hij,hjv->hiv", _invert(beta * decay * k_k, length), beta * (v - from_start * k_state))
     out = from_start * q_state + _einsum("hij,hjv->hiv", decay * q_k, update)
     return out, from_start[:, -1:] * state + _einsum("hjk,hjv->hkv", decay[:, -1, :, None] * k, update)
+
+
+def _invert(a: jax.Array, length: jax.Array) -> jax.Array:
+    """inverse(I + strict_lower(a)) for a [H, 64, 64] that is zero from row `length` on.
+
+    Each pass doubles the size of the inverted diagonal blocks. `triangular_solve` would call LAPACK on a CPU, whose
+    own threads make the whole scan many times slower as soon as the cores are busy.
+    """
+    i, j = np.indices((CHUNK, CHUNK))
+    # The level of an entry is the pass whose off-diagonal blocks hold it: the highest bit in which i and j differ.
+    level = np.where(i > j, np.log2(np.maximum(i ^ j, 1)), -1).astype(np.int32)
+
+    def merge(index: jax.Array, x: jax.Array) -> jax.Array:
+        return x - _einsum("hij,hjk->hik", _einsum("hij,hjk->hik", x, jnp.where(level == index, a, 0)), x)
+
+    pairs = np.eye(CHUNK, dtype=np.float32) - jnp.where(level == 0, a, 0)
+    return lax.fori_loop(1, 32 - lax.clz(length - 1), merge, pairs)
 
 
 def decode(
