@@ -1,0 +1,137 @@
+"""A conversation with its template, rendered to text."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hybridlm.inputs.errors import describe, summarize
+from hybridlm.inputs.messages import join_parts, prepare_message
+from hybridlm.inputs.tokenizer import Tokenizer
+
+# apply_chat_template would take these for itself instead of handing them to the template.
+_RESERVED_KWARGS = (
+    *("conversation", "conversations", "messages", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "tokenize", "return_assistant_tokens_mask"),
+)
+_MIN_VALUE_LIMIT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Any]
+    tools: list[Any] | None
+    template: str
+    variables: dict[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+    def map_strings(self, change: Callable[[str], str]) -> Self:
+        """A copy with `change` applied to every string, in an order that is always the same."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, str):
+                return change(value)
+            if isinstance(value, dict):
+                return {visit(key): visit(item) for key, item in value.items()}
+            return [visit(item) for item in value] if isinstance(value, list) else value
+
+        messages, tools, variables = visit([self.messages, self.tools, self.variables])
+        return replace(self, messages=messages, tools=tools, variables=variables, template=change(self.template))
+
+    def render(self, tokenizer: Tokenizer) -> str:
+        messages = [prepare_message(message, index) for index, message in enumerate(self.messages)]
+        if any(isinstance(message["content"], list) for message in messages) and not self._reads_parts(tokenizer):
+            messages = [join_parts(message) for message in messages]
+        return self._apply(tokenizer, messages)
+
+    def _reads_parts(self, tokenizer: Tokenizer) -> bool:
+        """A template written for strings alone fails on a list of parts, or prints the list."""
+        trial = replace(self, tools=None, continue_final_message=False)
+        with suppress(ValueError):
+            text = trial._apply(tokenizer, [{"role": "user", "content": [{"type": "text", "text": "?"}]}])
+            return "'type'" not in text.lower()
+        return False
+
+    def _apply(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str:
+        try:
+            text = tokenizer.apply_chat_template(
+                messages,
+                tools=self.tools,
+                chat_template=self.template,
+                add_generation_prompt=self.add_generation_prompt,
+                continue_final_message=self.continue_final_message,
+                tokenize=False,
+                **self.variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ValueError(f"The chat template failed. {summarize(error)}") from None
+        return str(text)
+
+
+def read_chat(
+    tokenizer: Tokenizer,
+    messages: Any,
+    *,
+    tools: Any,
+    template: Any,
+    variables: Any,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    max_tokens: int,
+) -> Chat:
+    """Checks the arguments of a chat, and copies them as plain lists, dicts and scalars."""
+    if not isinstance(messages, list | tuple):
+        raise ValueError(f"messages must be a list of dicts, not {describe(messages)}.")
+    if not messages:
+        raise ValueError("The prompt is empty: messages needs at least one message.")
+    if not isinstance(variables, Mapping | None):
+        raise ValueError(f"chat_template_kwargs must be a dict, not {describe(variables)}.")
+    for key in variables or ():
+        if not isinstance(key, str) or key in _RESERVED_KWARGS:
+            raise ValueError(f"chat_template_kwargs cannot set {describe(key)}.")
+    if not isinstance(add_generation_prompt, bool) or not isinstance(continue_final_message, bool):
+        raise ValueError("add_generation_prompt and continue_final_message must be True or False.")
+    if add_generation_prompt and continue_final_message:
+        raise ValueError("continue_final_message needs add_generation_prompt=False.")
+    if not isinstance(template, str | None):
+        raise ValueError(f"chat_template must be a string, not {describe(template)}.")
+
+    messages, tools, variables = _plain_copy([messages, tools, variables or {}], max(max_tokens, _MIN_VALUE_LIMIT))
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise ValueError("tools must be a list of dicts, each the JSON schema of a function.")
+    try:
+        template = tokenizer.get_chat_template(template, tools or None)
+    except ValueError:
+        raise ValueError("The model has no default chat template. Pass one as chat_template.") from None
+    return Chat(messages, tools or None, template, variables, add_generation_prompt, continue_final_message)
+
+
+def _plain_copy(root: Any, max_values: int) -> Any:
+    """Rendering takes microseconds a value and cannot be cut short, so their number is bounded first."""
+    left = max_values
+
+    def spend(count: int) -> None:
+        nonlocal left
+        left -= count
+        if left < 0:
+            raise ValueError(
+                f"The chat is too long for max_model_len: its messages and tools hold more than {max_values} values."
+            )
+
+    def visit(value: Any, depth: int) -> Any:
+        if isinstance(value, str) or value is None:
+            return value
+        if depth > 100:
+            raise ValueError("The chat's messages or tools are nested more than 100 deep, or contain themselves.")
+        if isinstance(value, list | tuple):
+            spend(len(value))
+            return [visit(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            arguments = value.get("arguments")
+            spend(len(value) + (sum(map(arguments.count, ",[{")) if isinstance(arguments, str) else 0))
+            return {key: visit(item, depth + 1) for key, item in value.items()}
+        # OpenAI's client returns messages as pydantic models.
+        return visit(value.model_dump(), depth + 1) if hasattr(value, "model_dump") else value
+
+    return visit(root, 0)

@@ -1,0 +1,119 @@
+"""Turns a prompt or a chat into token ids and checkpoints, or refuses it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hybridlm.inputs.chat import read_chat
+from hybridlm.inputs.chat_markers import encode_marked_chat
+from hybridlm.inputs.errors import describe, too_long
+from hybridlm.inputs.marker import Marker
+from hybridlm.inputs.prompt import (
+    Prompt,
+    check_cache_salt,
+    check_positions,
+    check_vocabulary,
+    read_fields,
+    read_positions,
+    read_token_ids,
+)
+from hybridlm.inputs.router import TokenMarkers
+from hybridlm.inputs.text import TextEncoder
+from hybridlm.inputs.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    """`checkpoints` are counts of leading tokens: sorted, distinct, and each from 1 to `len(token_ids)`."""
+
+    token_ids: list[int]
+    checkpoints: tuple[int, ...] = ()
+    cache_salt: str | None = None
+
+
+class PromptEncoder:
+    """Every fault in a prompt is a ValueError. With `marker` None, the marker is ordinary text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, *, vocab_size: int, max_prompt_tokens: int, marker: str | None
+    ) -> None:
+        if marker is not None and not (isinstance(marker, str) and marker):
+            raise ValueError(f"mamba_checkpoint_token must be a non-empty string, not {describe(marker)}.")
+        added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._max_tokens = max_prompt_tokens
+        self._marker = Marker(marker, tuple(token.content for token in added))
+        self._text: TextEncoder | None = None
+        self._token_markers: TokenMarkers | None = None
+        if tokenizer is not None:
+            self._text = TextEncoder(tokenizer, max_prompt_tokens)
+            self._token_markers = TokenMarkers(tokenizer, self._text, self._marker)
+
+    def encode(self, prompt: Prompt) -> TokenizedPrompt:
+        fields = read_fields(prompt)
+        check_cache_salt(fields.get("cache_salt"))
+        positions = read_positions(fields.get("checkpoint_positions", ()))
+        if "prompt_token_ids" in fields:
+            token_ids, checkpoints = self._from_ids(fields["prompt_token_ids"], positions)
+        else:
+            token_ids, checkpoints = self._from_text(fields["prompt"], positions)
+        return self._finish(token_ids, checkpoints, fields.get("cache_salt"))
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        cache_salt: str | None = None,
+    ) -> TokenizedPrompt:
+        tokenizer, encoder = self._require_tokenizer()
+        check_cache_salt(cache_salt)
+        chat = read_chat(
+            tokenizer,
+            messages,
+            tools=tools,
+            template=chat_template,
+            variables=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            max_tokens=self._max_tokens,
+        )
+        token_ids, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
+        return self._finish(token_ids, checkpoints, cache_salt)
+
+    def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
+        _, encoder = self._require_tokenizer()
+        text, offsets = self._marker.strip(marked)
+        if not text:
+            return [], []
+        encoded = encoder.encode(text, add_special_tokens=True)
+        check_positions(positions, len(encoded.token_ids))
+        return encoded.token_ids, positions + encoded.tokens_before(offsets)
+
+    def _from_ids(self, value: Any, positions: list[int]) -> tuple[list[int], list[int]]:
+        markers = self._token_markers
+        token_ids = read_token_ids(value, max_tokens=self._max_tokens, spare=markers.max_removed if markers else 0)
+        check_positions(positions, len(token_ids))
+        if markers is None:
+            return token_ids, positions
+        # A marker that was added to the tokenizer may have no row in the model's embedding.
+        check_vocabulary(token_ids, self._vocab_size, allowed=markers.marker_id)
+        return markers.strip(token_ids, positions)
+
+    def _finish(self, token_ids: list[int], checkpoints: list[int], cache_salt: str | None) -> TokenizedPrompt:
+        if not token_ids:
+            raise ValueError("The prompt is empty: it needs at least one token besides checkpoint markers.")
+        if len(token_ids) > self._max_tokens:
+            raise too_long(self._max_tokens, len(token_ids))
+        check_vocabulary(token_ids, self._vocab_size)
+        return TokenizedPrompt(token_ids, tuple(sorted(set(checkpoints) - {0})), cache_salt)
+
+    def _require_tokenizer(self) -> tuple[Tokenizer, TextEncoder]:
+        if self._tokenizer is None or self._text is None:
+            raise ValueError("The model has no tokenizer, so it cannot take text or chats. Pass prompt_token_ids.")
+        return self._tokenizer, self._text

@@ -1,0 +1,46 @@
+"""Loads a model's tokenizer. No other module imports transformers at run time."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hybridlm.inputs.errors import summarize
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+type Tokenizer = TokenizersBackend
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+
+
+def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:
+    """The tokenizer in `folder`, or None if the folder has no tokenizer files."""
+    if not any((folder / name).exists() for name in _FILES):
+        return None
+
+    # The import takes seconds, so it waits until it is needed.
+    logger = logging.getLogger("transformers")
+    logger.addFilter(_is_not_torch_notice)
+    try:
+        from transformers import AutoTokenizer, TokenizersBackend
+    finally:
+        logger.removeFilter(_is_not_torch_notice)
+
+    try:
+        # Cleaning up spaces rewrites text that a stream has already shown.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, clean_up_tokenization_spaces=False
+        )
+    except Exception as error:  # The Rust library raises plain Exception.
+        raise ValueError(f"Cannot load the tokenizer in {folder}. {summarize(error)}") from error
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise ValueError(f"The tokenizer in {folder} gives no character offsets. Add a tokenizer.json to the folder.")
+    # Given settings but no vocabulary, transformers makes up a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError(f"The tokenizer in {folder} has no vocabulary. Add a tokenizer.json to the folder.")
+    return tokenizer
+
+
+def _is_not_torch_notice(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in record.getMessage()
