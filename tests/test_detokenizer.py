@@ -1,0 +1,111 @@
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybridlm.detokenizer import Detokenizer
+from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
+
+
+def make(*stop, skip=True, **options):
+    return Detokenizer(demo_tokenizer(), stop=stop, skip_special_tokens=skip, **options)
+
+
+def feed(detokenizer, ids):
+    """Appends until a stop, and checks that the text only grows."""
+    for token_id in ids:
+        before = detokenizer.text
+        stop = detokenizer.append(token_id)
+        assert detokenizer.text.startswith(before)
+        if stop is not None:
+            return stop
+    return None
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_random_ids_decode_as_the_tokenizer_does(skip):
+    rng = np.random.default_rng(0)
+    pool = [*range(len(demo_tokenizer()) + 50), *ids_of("🙂日本é<|im_end|><think>") * 50]
+    for _ in range(300):
+        ids = rng.choice(pool, size=30).tolist()
+        detokenizer = make("never\0said", skip=skip)
+        feed(detokenizer, ids)
+        detokenizer.finish()
+        detokenizer.finish()
+        assert detokenizer.text == demo_tokenizer().decode(ids, skip_special_tokens=skip)
+
+
+def test_a_character_appears_whole_and_at_once():
+    detokenizer = make()
+    *first, last = ids_of("🙂")
+    feed(detokenizer, first + ids_of("<|im_end|>"))
+    assert detokenizer.text == ""
+    detokenizer.append(last)
+    assert detokenizer.text == "🙂"
+
+
+@seeded
+@given(text=texts, data=st.data(), include=st.booleans())
+def test_stops_agree_with_searching_the_whole_text(text, data, include):
+    ids = ids_of(text + "the color" + text)
+    text = demo_tokenizer().decode(ids)
+    spans = st.tuples(st.integers(0, len(text) - 1), st.integers(1, 6))
+    stops = [text[start : start + size] for start, size in data.draw(st.lists(spans, min_size=1, max_size=3))]
+    detokenizer, plain = make(*stops, include_stop_str_in_output=include), make()
+    for token_id in ids:
+        plain.append(token_id)
+        found = sorted((plain.text.index(stop), stop) for stop in stops if stop in plain.text)
+        assert feed(detokenizer, [token_id]) == (found[0][1] if found else None)
+        if found:
+            break
+    start, stop = found[0]
+    detokenizer.append(ids[0])
+    detokenizer.finish()
+    assert detokenizer.text == text[:start] + (stop if include else "")
+
+
+def test_only_a_possible_stop_is_held_back():
+    detokenizer = make("1123")
+    seen = []
+    for token_id in ids_of("01112411"):
+        detokenizer.append(token_id)
+        seen.append(detokenizer.text)
+    assert seen == ["0", "0", "0", "01", "01", "011124", "011124", "011124"]
+    detokenizer.finish()
+    assert detokenizer.text == "01112411"
+
+
+def test_a_stop_counts_only_if_its_last_token_may_stop():
+    detokenizer = make("1", "1234")
+    one, two, three, four = ids_of("1234")
+    assert detokenizer.append(one, may_stop=False) is None
+    assert feed(detokenizer, [two, three]) is None
+    assert detokenizer.append(four) == "1234"
+    assert detokenizer.text == ""
+
+
+@pytest.mark.parametrize(("text", "index"), [("🙂", 0), ("🙂", -1), ("<|im_end|>", 0)])
+def test_long_runs_without_a_whole_character_stay_cheap(text, index):
+    ids = [ids_of(text)[index]] * 50_000
+    detokenizer = make("stop")
+    start = time.process_time()
+    for token_id in ids:
+        detokenizer.append(token_id)
+    detokenizer.finish()
+    assert time.process_time() - start < 3
+    assert detokenizer.text == demo_tokenizer().decode(ids, skip_special_tokens=True)
+
+
+def test_a_vocabulary_with_word_starts_and_byte_fallback():
+    demo_tokenizer()  # Imports transformers without its notice.
+    from transformers import LlamaTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
+    ids = ids_of("a b🙂é  a</s> a", tokenizer)
+    detokenizer = Detokenizer(tokenizer, stop=(), skip_special_tokens=True)
+    feed(detokenizer, ids)
+    detokenizer.finish()
+    assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)
