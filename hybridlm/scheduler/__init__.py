@@ -1,0 +1,7 @@
+"""Turns sequences and the cache into one plan per step. Plain integers, no JAX."""
+
+from hybridlm.scheduler.plan import NO_PAGE, Decode, Plan, Segment
+from hybridlm.scheduler.scheduler import Limits, Scheduler
+from hybridlm.scheduler.sequence import Seat, Sequence
+
+__all__ = ["NO_PAGE", "Decode", "Limits", "Plan", "Scheduler", "Seat", "Segment", "Sequence"]

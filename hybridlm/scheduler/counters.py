@@ -1,0 +1,12 @@
+"""Totals of the work that was planned."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Counters:
+    steps: int = 0
+    prefill_tokens: int = 0
+    reuse_lost_tokens: int = 0
+    preemptions: int = 0
+    snapshots_skipped: int = 0

@@ -1,0 +1,61 @@
+"""One forward pass, as the runner receives it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hybridlm.cache import ZERO_SLOT
+from hybridlm.cache.allocators import Ints
+from hybridlm.scheduler.sequence import Seat
+
+NO_PAGE = -1
+"""In place of a page to write: the token's keys and values are in the pool already."""
+
+
+class Decode(NamedTuple):
+    """Feed a row the token that it sampled last, which is still on the device."""
+
+    row: int
+    position: int
+    page: int
+    slot: int
+
+
+class Segment(NamedTuple):
+    """A run of tokens that starts from the state in one slot and leaves its state in another, or in the same."""
+
+    tokens: Ints
+    pages: Ints
+    row: int
+    position: int
+    read_slot: int
+    write_slot: int
+    samples: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    admitted: list[tuple[Seat, Ints]] = field(default_factory=list)
+    """New seats, each with the pages of all its tokens so far."""
+    decodes: list[Decode] = field(default_factory=list)
+    trees: list[list[Segment]] = field(default_factory=list)
+    """The segments of a tree run in order. Trees are independent of one another."""
+    sampled: list[Seat] = field(default_factory=list)
+    """Who gets a token: the decodes, then the segments that sample, in order."""
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.trees)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for tree in self.trees for segment in tree]
+
+    def check(self) -> None:
+        """Raise if two parts that run side by side could race for a slot. No kernel would notice."""
+        writers = {decode.slot: -1 - index for index, decode in enumerate(self.decodes)}
+        safe = len(writers) == len(self.decodes)
+        for index, tree in enumerate(self.trees):
+            safe &= all(writers.setdefault(segment.write_slot, index) == index for segment in tree)
+        for index, tree in enumerate(self.trees):
+            safe &= all(writers.get(segment.read_slot, index) == index for segment in tree)
+        if not safe or ZERO_SLOT in writers:
+            raise RuntimeError("The scheduler planned a step that writes a slot which another part of it touches.")

@@ -1,0 +1,181 @@
+"""Plans the prefill of a step as a walk over the prompt tree.
+
+No sequence is a producer. Sequences that stand at one node hold the same slot and advance together until their paths
+part, so any of them can leave at any time. At a fork each branch writes a slot of its own, except the last, which
+overwrites the shared one. A fork therefore needs no snapshot slot unless it is worth caching.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import numpy as np
+
+from hybridlm.cache import ZERO_SLOT, Node, PrefixCache
+from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.plan import NO_PAGE, Plan, Segment
+from hybridlm.scheduler.sequence import Seat
+
+
+@dataclass(slots=True)
+class _Run:
+    """A segment before it has slots."""
+
+    seats: list[Seat]
+    last: Node
+    """Only its end is fixed: a later walk may still split the nodes before it."""
+    samples: bool = False
+
+
+class PrefillPlanner:
+    def __init__(self, cache: PrefixCache, counters: Counters, max_new_snapshots: int) -> None:
+        self._cache = cache
+        self._counters = counters
+        self._max_new_snapshots = max_new_snapshots
+
+    def plan(self, plan: Plan, seats: list[Seat], budget: int) -> None:
+        """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats."""
+        self._skip_ahead(seats)
+        groups = _group(seats)
+        checkpoints: list[Node] = []
+        walks = [
+            self._walk(group, share, checkpoints)
+            for group, share in zip(groups, _share_budget(groups, budget), strict=True)
+            if share
+        ]
+        # Evict before any slot is handed out, so that none is both read and reused in this step.
+        kept = self._cache.snapshots.make_room(checkpoints, self._max_new_snapshots)
+        self._counters.snapshots_skipped += sum(node.marked for node in checkpoints if node not in kept)
+
+        trees: dict[object, list[_Run]] = defaultdict(list)
+        for runs in walks:
+            first = runs[0].seats[0]
+            # Walks from one slot may run side by side only if none of them will overwrite it.
+            trees[first if first.slot in (ZERO_SLOT, first.node.snapshot) else first.slot] += runs
+        for runs in trees.values():
+            plan.trees.append([self._commit(run, kept) for run in _join(runs, kept)])
+            plan.sampled += [run.seats[0] for run in runs if run.samples]
+
+    def _skip_ahead(self, seats: list[Seat]) -> None:
+        """Move each seat to the deepest state on its path: a snapshot, or the state where another seat stands."""
+        standing = {seat.node: seat.slot for seat in seats}
+        moves = []
+        for seat in seats:
+            for node in reversed([seat.node, *seat.remaining_path()]):
+                slot = standing.get(node) if node.snapshot is None else node.snapshot
+                if slot is not None:
+                    self._cache.slots.retain(slot)
+                    moves.append((seat, node, slot))
+                    break
+        for seat, node, slot in moves:
+            self._cache.slots.release(seat.slot)
+            if slot == node.snapshot:
+                self._cache.snapshots.touch(node)
+            seat.node, seat.position, seat.slot = node, node.end, slot
+
+    def _walk(self, group: list[Seat], budget: int, checkpoints: list[Node]) -> list[_Run]:
+        """Depth first through the group's paths. Adds the nodes that should get a snapshot to `checkpoints`."""
+        runs = []
+        stack = [(group, group[0].node, group[0].position)]
+        while stack and budget:
+            seats, node, last_checkpoint = stack.pop()
+            run = _Run(seats, node)
+            runs.append(run)
+            while budget:
+                child = seats[0].next_node(node)
+                if child is None:
+                    run.samples = True
+                    budget -= 1
+                    break
+                node = run.last = child if len(child.tokens) <= budget else child.split(budget)
+                budget -= len(node.tokens)
+                branches = _branches(seats, node)
+                if self._wants_snapshot(node, branches, last_checkpoint):
+                    checkpoints.append(node)
+                    last_checkpoint = node.end
+                elif len(branches) == 1:
+                    continue
+                stack += [(branch, node, last_checkpoint) for branch in reversed(branches)]
+                break
+        return runs
+
+    def _wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
+        if not (node.shareable and self._cache.is_cached(node)):
+            return False
+        following = (branch[0].next_node(node) for branch in branches)
+        queued_sequences_leave_here = node.waiting > sum(child.waiting for child in following if child)
+        is_fork = len(branches) > 1 or len(node.children) > 1
+        return (
+            node.marked or queued_sequences_leave_here or (is_fork and node.end - last_checkpoint >= MIN_SHARED_TOKENS)
+        )
+
+    def _commit(self, run: _Run, kept: set[Node]) -> Segment:
+        """Give a run its slots and pages, and move its seats to its end. The work counts for the oldest seat."""
+        first = run.seats[0]
+        start, read_slot = first.position, first.slot
+        write_slot = self._cache.slots.for_writing(read_slot, len(run.seats))
+        tokens, pages = [], []
+        for node in run.last.path(after=start):
+            assert node.pages is not None
+            tokens.append(node.tokens)
+            if node.written:
+                pages.append(np.full_like(node.pages, NO_PAGE))
+                self._counters.reuse_lost_tokens += len(node.tokens)
+            else:
+                pages.append(node.pages)
+            node.written = True
+        if run.samples:
+            tokens.append(np.array(first.sequence.tokens[-1:], np.int32))
+            pages.append(np.array(first.pages, np.int32))
+        end = start + sum(map(len, tokens))
+        if not run.samples and run.last in kept:
+            self._cache.snapshots.keep(run.last, write_slot)
+        for seat in run.seats:
+            seat.node, seat.position, seat.slot = run.last, end, write_slot
+        first.sequence.computed[start:end] = True
+        self._counters.prefill_tokens += end - start
+        return Segment(
+            np.concatenate(tokens), np.concatenate(pages), first.row, start, read_slot, write_slot, run.samples
+        )
+
+
+def _join(runs: list[_Run], kept: set[Node]) -> list[_Run]:
+    """Join the runs that only a checkpoint kept apart, where that checkpoint got no slot."""
+    return [
+        run
+        for run, following in zip_longest(runs, runs[1:])
+        if following is None or following.seats != run.seats or run.last in kept
+    ]
+
+
+def _group(seats: list[Seat]) -> list[list[Seat]]:
+    """Seats that stand together and are headed for the same shareable node."""
+    groups: dict[object, list[Seat]] = defaultdict(list)
+    for seat in seats:
+        meeting = next((node for node in seat.remaining_path() if node.shareable), seat)
+        groups[seat.node, meeting].append(seat)
+    return list(groups.values())
+
+
+def _branches(seats: list[Seat], node: Node) -> list[list[Seat]]:
+    branches: dict[Node | Seat, list[Seat]] = defaultdict(list)
+    for seat in seats:
+        branches[seat.next_node(node) or seat].append(seat)
+    return list(branches.values())
+
+
+def _share_budget(groups: list[list[Seat]], budget: int) -> list[int]:
+    """Half goes to the oldest group, so that none starves, and the rest to those with the least work left."""
+    work = [
+        len(group) + sum(len(node.tokens) for node in {node for seat in group for node in seat.remaining_path()})
+        for group in groups
+    ]
+    shares = [0] * len(groups)
+    shares[0] = min(work[0], (budget + 1) // 2)
+    budget -= shares[0]
+    for index in sorted(range(len(groups)), key=lambda index: work[index] - shares[index]):
+        extra = min(work[index] - shares[index], budget)
+        shares[index] += extra
+        budget -= extra
+    return shares

@@ -1,0 +1,217 @@
+"""Decides who runs: queueing, admission, decode, preemption, and what a failure takes with it."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybridlm.cache import Node, PrefixCache
+from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.plan import Decode, Plan
+from hybridlm.scheduler.prefill import PrefillPlanner
+from hybridlm.scheduler.sequence import Seat, Sequence
+
+_DECODE_HEADROOM = 16
+"""Admission leaves each running sequence pages for this many tokens, or a newcomer would be preempted at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The sizes that scheduler and runner agree on."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    num_snapshot_slots: int
+
+    @property
+    def num_slots(self) -> int:
+        """The zero slot, one per running sequence, and the snapshots."""
+        return 1 + self.max_num_seqs + self.num_snapshot_slots
+
+    @property
+    def max_new_snapshots(self) -> int:
+        """Per step. It bounds the step's tables, and has room for one prompt's markers beside a fork per sequence."""
+        return min(self.num_snapshot_slots, self.max_num_seqs + 16)
+
+    @property
+    def max_slots_written(self) -> int:
+        return self.max_num_seqs + self.max_new_snapshots
+
+    @property
+    def max_segments(self) -> int:
+        """A segment ends at a sequence's end, at a fork or at a new snapshot."""
+        return 2 * self.max_num_seqs + self.max_new_snapshots
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, counters: Counters | None = None) -> None:
+        self.counters = counters or Counters()
+        self.cache = PrefixCache(
+            num_pages=limits.kv_cache_tokens,
+            num_running_slots=limits.max_num_seqs,
+            num_snapshot_slots=limits.num_snapshot_slots,
+        )
+        self._limits = limits
+        self._planner = PrefillPlanner(self.cache, self.counters, limits.max_new_snapshots)
+        self._arrived: dict[Sequence, None] = {}
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[Seat, None] = {}  # oldest first
+        self._free_rows = list(range(limits.max_num_seqs - 1, -1, -1))
+
+    def add(self, sequence: Sequence) -> None:
+        assert len(sequence.tokens) < sequence.max_length <= self._limits.max_model_len <= self._limits.kv_cache_tokens
+        self._register(sequence)
+        self._arrived[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Release all that a finished or aborted sequence holds."""
+        if sequence.seat is not None:
+            self._vacate(sequence.seat)
+        self._arrived.pop(sequence, None)
+        self._waiting.pop(sequence, None)
+        self.cache.unregister(sequence.leaf)
+
+    def schedule(self) -> Plan:
+        """Plan the next step. The one before may still be running; an empty plan asks for its results."""
+        plan = Plan()
+        self._waiting.update(dict.fromkeys(_relatives_together(list(self._arrived))))
+        self._arrived.clear()
+        if not self._plan_decodes(plan):
+            return plan
+        budget = self._limits.max_num_batched_tokens - len(plan.decodes)
+        if budget:
+            self._admit(plan, budget)
+            prefilling = [seat for seat in self._running if seat.prefilling]
+            if prefilling:
+                self._planner.plan(plan, prefilling, budget)
+        plan.check()
+        self.counters.steps += bool(plan)
+        return plan
+
+    def accept(self, seat: Seat, token: int) -> None:
+        """Record a token that was drawn from finite logits."""
+        seat.sequence.tokens.append(token)
+        node: Node | None = seat.sequence.leaf
+        while node is not None and not node.verified:
+            node.verified, node = True, node.parent
+
+    def reject(self, seats: list[Seat]) -> list[Sequence]:
+        """Handle a step's non-finite logits, after its finite ones. Returns the sequences that have to end.
+
+        A NaN spreads to earlier tokens of its segment, so every unverified node on such a path is dropped and its
+        users start again. For the same reason the fault may be another sequence's: one with such nodes gets a second
+        try on its own.
+        """
+        failed, suspects = [], []
+        for seat in seats:
+            suspect = next((node for node in seat.sequence.leaf.path() if not node.verified), None)
+            if suspect is None or seat.sequence.private:
+                failed.append(seat.sequence)
+            else:
+                seat.sequence.private = True
+                suspects.append(suspect)
+        for seat in reversed(list(self._running)):
+            if not set(suspects).isdisjoint(seat.sequence.leaf.path()):
+                self._preempt(seat)
+        for suspect in suspects:
+            self.cache.purge(suspect)
+        return failed
+
+    def reset_prefix_cache(self) -> None:
+        self.cache.reset()
+        for sequence in (*self._waiting, *self._arrived):
+            self._register_again(sequence)
+
+    def _plan_decodes(self, plan: Plan) -> bool:
+        """False if the step has to wait for pages that a finishing sequence is about to release."""
+        decoding = [seat for seat in self._running if not seat.prefilling and not seat.finishing]
+        while len(decoding) > self.cache.num_available_pages:
+            if any(seat.finishing for seat in self._running):
+                return False
+            self._preempt(next(reversed(self._running)))
+            decoding = [seat for seat in decoding if seat.current]
+        for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
+            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot))
+            seat.pages.append(page)
+            seat.position += 1
+        plan.sampled += decoding
+        return True
+
+    def _admit(self, plan: Plan, budget: int) -> None:
+        """Seat queued sequences in order. Each gets the pages for its whole prompt, so prefill never runs out."""
+        if not (self._waiting and self._free_rows):
+            return
+        headroom = sum(_headroom(seat.sequence) for seat in self._running)
+        longest_wait = 0
+        for sequence in self._waiting:
+            if not self._free_rows:
+                break
+            path = sequence.leaf.path()
+            wait = sum(len(node.tokens) for node in path if node.pins and not node.written and node.shareable)
+            if wait > budget:
+                # Its prefix takes others more than this step, so it leaves the seat to a sequence that can run.
+                longest_wait = max(longest_wait, wait)
+                continue
+            if longest_wait and sum(len(node.tokens) for node in path if node.pages is None) > longest_wait // 2:
+                break  # only short work overtakes, or those that wait would find every seat taken
+            headroom += _headroom(sequence)
+            if self.cache.pages_to_pin(sequence.leaf) + 1 + headroom > self.cache.num_available_pages:
+                break
+            pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
+            sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
+            self._running[sequence.seat] = None
+            plan.admitted.append((sequence.seat, pages))
+        for seat, _ in plan.admitted:
+            del self._waiting[seat.sequence]
+
+    def _preempt(self, seat: Seat) -> None:
+        """Back to the head of the queue. A token that is still in flight is drawn again, from the same key."""
+        self.counters.preemptions += 1
+        self._vacate(seat)
+        self._register_again(seat.sequence)
+        self._waiting[seat.sequence] = None
+        self._waiting.move_to_end(seat.sequence, last=False)
+
+    def _vacate(self, seat: Seat) -> None:
+        cache, node = self.cache, seat.node
+        queued_sequences_need_its_state = seat.prefilling and seat.position and node.waiting and node.snapshot is None
+        if queued_sequences_need_its_state and cache.is_cached(node) and cache.snapshots.make_room([node], 1):
+            cache.snapshots.keep(node, seat.slot)
+        cache.slots.release(seat.slot)
+        cache.release_pages(np.array(seat.pages, np.int32))
+        cache.unpin(seat.sequence.leaf)
+        self._free_rows.append(seat.row)
+        del self._running[seat]
+        seat.sequence.seat = None
+
+    def _register(self, sequence: Sequence) -> None:
+        tokens = np.array(sequence.tokens[:-1], np.int32)
+        # A checkpoint at the prompt's end moves before its last token, which a hit must leave to compute.
+        checkpoints = [min(position, len(sequence.computed) - 1) for position in sequence.checkpoints]
+        sequence.leaf = self.cache.register(tokens, checkpoints, sequence.cache_salt, private=sequence.private)
+        sequence.leaf.shared_early |= sequence.has_siblings or len(sequence.tokens) >= MIN_SHARED_TOKENS
+
+    def _register_again(self, sequence: Sequence) -> None:
+        old_leaf = sequence.leaf
+        self._register(sequence)
+        self.cache.unregister(old_leaf)
+
+
+def _headroom(sequence: Sequence) -> int:
+    return min(_DECODE_HEADROOM, sequence.max_length - 1 - len(sequence.tokens))
+
+
+def _relatives_together(arrivals: list[Sequence]) -> list[Sequence]:
+    """Depth-first order, so that a prefix has served all its users before the next one needs its pages and slot.
+
+    Only sequences that arrived between the same two steps change places, so none is put off for ever.
+    """
+    first_user: dict[Node, int] = {}
+    keys = {
+        sequence: [*(first_user.setdefault(node, index) for node in sequence.leaf.path() if node.shareable), index]
+        for index, sequence in enumerate(arrivals)
+    }
+    return sorted(arrivals, key=keys.__getitem__)

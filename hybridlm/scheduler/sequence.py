@@ -1,0 +1,62 @@
+"""What the scheduler knows of one completion."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridlm.cache import ZERO_SLOT, Node
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then the output so far."""
+    max_length: int
+    computed: NDArray[np.bool_]
+    """Per prompt token, whether it was run through the model for this request. A request's completions share it."""
+    checkpoints: tuple[int, ...] = ()
+    cache_salt: str | None = None
+    has_siblings: bool = False
+    private: bool = False
+    """Shares nothing and leaves nothing in the cache."""
+    seat: "Seat | None" = None
+    leaf: Node = field(init=False)
+    """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits."""
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """What a sequence holds from admission until it ends or is preempted."""
+
+    sequence: Sequence
+    row: int
+    """Its row in the device's page table and sampling tables."""
+    node: Node
+    """During prefill, the node at whose end it stands."""
+    pages: list[int]
+    """The pages of the tokens after the sequence's leaf."""
+    position: int = 0
+    """How many tokens the state in `slot` has consumed, once the planned steps have run."""
+    slot: int = ZERO_SLOT
+
+    @property
+    def current(self) -> bool:
+        """False once given up. A result that arrives for such a seat is dropped."""
+        return self.sequence.seat is self
+
+    @property
+    def prefilling(self) -> bool:
+        return self.position <= self.sequence.leaf.end
+
+    @property
+    def finishing(self) -> bool:
+        """Its last token has been planned already."""
+        return self.position + 1 >= self.sequence.max_length
+
+    def next_node(self, node: Node) -> Node | None:
+        """What follows `node` on the sequence's path, or None if only its last token is left."""
+        return None if node is self.sequence.leaf else node.children[self.sequence.tokens[node.end]]
+
+    def remaining_path(self) -> list[Node]:
+        return self.sequence.leaf.path(after=self.position)
