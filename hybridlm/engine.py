@@ -1,0 +1,53 @@
+"""The engine's own door, for callers that drive the loop themselves."""
+
+from collections.abc import Iterable
+
+from hybridlm.inputs import Prompt
+from hybridlm.interrupts import deferred_interrupt
+from hybridlm.loop import Loop
+from hybridlm.outputs import RequestOutput
+from hybridlm.request import Request
+from hybridlm.request_factory import RequestFactory
+from hybridlm.sampling_params import SamplingParams
+
+
+class Engine:
+    """Reached as `llm.engine`. One thread at a time may call it."""
+
+    def __init__(self, loop: Loop, factory: RequestFactory) -> None:
+        self._loop = loop
+        self._factory = factory
+        self._open: dict[str, Request] = {}
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """Queue a request. Those added between the same two steps are queued together, and share their prefixes."""
+        if not isinstance(request_id, str):
+            raise ValueError(f"request_id must be a string, got a {type(request_id).__name__}.")
+        if request_id in self._open:
+            raise ValueError(f"The request_id {request_id!r} belongs to an unfinished request.")
+        request = self._factory.from_prompt(prompt, params, request_id)
+        with deferred_interrupt():
+            self._loop.submit([request], report=True)
+            self._open[request_id] = request
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        """Free all that a request holds. The next `step` returns its last output. An unknown id does nothing."""
+        ids = [request_id] if isinstance(request_id, str) else request_id
+        with deferred_interrupt():
+            self._loop.abort([self._open.pop(id_) for id_ in ids if id_ in self._open])
+
+    def step(self) -> list[RequestOutput]:
+        """Start one forward pass, and return the requests that the pass before it advanced, each whole so far."""
+        self._loop.step()
+        outputs = []
+        for request in self._loop.take_advanced():
+            if self._open.get(request.request_id, request) is not request:
+                continue  # aborted, and its id is in use again
+            outputs.append(request.output())
+            if request.finished:
+                self._open.pop(request.request_id, None)
+        return outputs
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether a request that was added here, and not aborted, has yet to come out of `step` as finished."""
+        return bool(self._open)

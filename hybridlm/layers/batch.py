@@ -1,0 +1,72 @@
+"""What the layers are told about a step. All arrays are int32, and their shapes depend on the bucket alone.
+
+The T packed tokens are the decode rows first, then the segments, then padding.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import Backend
+from pallas_kernels.gated_delta import ChunkTable
+from pallas_kernels.paged_attention import QueryTable
+
+
+class DecodeRows(NamedTuple):
+    """The first R tokens. Past the live rows, length is 0, read slot 0 and write slot -1."""
+
+    lengths: jax.Array
+    read_slots: jax.Array
+    write_slots: jax.Array
+
+
+class Windows(NamedTuple):
+    """Where the convolution finds each token's W predecessors.
+
+    A source indexes the packed tokens followed by the windows of `read_slots`, oldest token first.
+    """
+
+    read_slots: jax.Array  # [R]
+    token_sources: jax.Array  # [T, W]
+    write_slots: jax.Array  # [S], -1 for none
+    window_sources: jax.Array  # [S, W]
+
+
+class Prefill(NamedTuple):
+    tokens: jax.Array  # [T], -1 outside the segments
+    chunks: ChunkTable
+    queries: QueryTable
+    sampled: jax.Array  # [R], the packed tokens whose logits are wanted
+
+
+class Batch(NamedTuple):
+    rows: jax.Array  # [T], rows of the page table
+    positions: jax.Array  # [T]
+    write_pages: jax.Array  # [T], -1 for none
+    windows: Windows
+    decode: DecodeRows
+    prefill: Prefill | None
+
+
+class StepContext(NamedTuple):
+    batch: Batch
+    page_table: jax.Array  # [max_num_seqs, max_model_len]
+    backend: Backend
+
+    @property
+    def num_decode_rows(self) -> int:
+        return len(self.batch.decode.lengths)
+
+    def merge(self, decoded: jax.Array, prefilled: jax.Array | None) -> jax.Array:
+        """Join kernel outputs, [R, H, D] and [T, H, D], by selection: a row that a kernel skipped may hold NaN."""
+        decoded = jnp.where(self.batch.decode.lengths[:, None, None] > 0, decoded, 0)
+        if prefilled is None or self.batch.prefill is None:
+            return decoded
+        decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
+        return jnp.where(self.batch.prefill.tokens[:, None, None] >= 0, prefilled, decoded)
+
+
+def write_rows(pool: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """`pool[indices] = rows`, leaving out the indices that are -1."""
+    return pool.at[indices].set(rows, mode="drop", wrap_negative_indices=False)

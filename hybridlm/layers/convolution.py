@@ -1,0 +1,24 @@
+"""The short causal convolution in front of a recurrent layer, over packed tokens."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from hybridlm.layers.batch import Windows, write_rows
+from hybridlm.layers.dense import parameter
+
+
+class CausalConvolution(nnx.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        self.weight = parameter(channels, 1, width)
+
+    def __call__(self, x: jax.Array, pool: jax.Array, windows: Windows) -> tuple[jax.Array, jax.Array]:
+        """x: [T, C]; pool: [slots, width - 1, C]. Returns float32 [T, C] and the pool with the new windows."""
+        # The barrier finishes the read before the write. Fused into its users, it would make XLA copy the pool.
+        loaded, pool = jax.lax.optimization_barrier((pool.at[windows.read_slots].get(mode="clip"), pool))
+        sources = jnp.concatenate([x, loaded.reshape(-1, x.shape[1])])
+        *earlier_taps, own_tap = self.weight[...][:, 0].T
+        out = x * own_tap
+        for tap, indices in zip(earlier_taps, windows.token_sources.T, strict=True):
+            out += sources.at[indices].get(mode="clip") * tap
+        return out, write_rows(pool, windows.write_slots, sources.at[windows.window_sources].get(mode="clip"))

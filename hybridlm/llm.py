@@ -1,0 +1,128 @@
+"""The Python front door."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from hybridlm.engine import Engine
+from hybridlm.inputs import Prompt, Tokenizer
+from hybridlm.options import Options
+from hybridlm.outputs import RequestOutput, Stats
+from hybridlm.request import Request
+from hybridlm.sampling_params import SamplingParams
+from hybridlm.startup import start
+
+type Conversation = Sequence[Mapping[str, Any]]
+type ParamsPerPrompt = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model with its pools and its prefix cache.
+
+    `model` is a hub id, a folder or "demo". docs/options.md lists the options. Bad input raises ValueError before any
+    prompt of the call runs.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._loop, self._factory, self._tokenizer = start(Options.from_keywords({"model": model, **options}))
+        self.engine = Engine(self._loop, self._factory)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, computing each shared prefix once. Results come in the order of the prompts."""
+        if lora_request is not None:
+            raise ValueError("lora_request is not supported.")
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        inputs: list[Any] = [prompts] if is_one else list(prompts)
+        return self._run(_requests(inputs, sampling_params, self._factory.from_prompt), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or a list of them."""
+        is_many = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        build = partial(
+            self._factory.from_chat,
+            tools=tools,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            cache_salt=cache_salt,
+        )
+        return self._run(_requests(list(messages) if is_many else [messages], sampling_params, build), use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[RequestOutput]:
+        """Growing outputs for one prompt. It runs while the iterator is read, and closing the iterator aborts it."""
+        return self._stream(self._factory.from_prompt(prompt, sampling_params))
+
+    def stats(self) -> Stats:
+        return self._loop.stats()
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError("The model's folder has no tokenizer.")
+        return self._tokenizer
+
+    def reset_prefix_cache(self) -> None:
+        """Drop every cached prefix. Open requests go on."""
+        self._loop.reset_prefix_cache()
+
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        try:
+            self._loop.submit(requests)
+            with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
+                for request in requests:
+                    while not request.finished:
+                        self._loop.step()
+                    progress.update()
+        finally:
+            self._loop.abort(requests)
+        return [request.output() for request in requests]
+
+    def _stream(self, request: Request) -> Generator[RequestOutput]:
+        try:
+            self._loop.submit([request])
+            shown, finished = 0, False
+            while not finished:
+                while request.num_generated == shown and not request.finished:
+                    self._loop.step()
+                shown, output = request.num_generated, request.output()
+                finished = output.finished
+                yield output
+        finally:
+            self._loop.abort([request])
+
+
+def _requests(inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Request]) -> list[Request]:
+    all_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
+    if len(all_params) != len(inputs):
+        raise ValueError(f"Got {len(all_params)} sampling_params for {len(inputs)} prompts. Give one, or one for each.")
+    requests = []
+    for index, arguments in enumerate(zip(inputs, all_params, strict=True)):
+        try:
+            requests.append(build(*arguments))
+        except ValueError as error:
+            if len(inputs) == 1:
+                raise
+            raise ValueError(f"Prompt {index}: {error}") from error
+    return requests

@@ -1,0 +1,75 @@
+"""Dense Qwen3.5, from the released vision-language layout or a text-only one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hybridlm.layers.attention import AttentionConfig
+from hybridlm.layers.gated_delta import GatedDeltaConfig
+from hybridlm.models.decoder import DecoderConfig, MixerConfig
+
+MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
+
+
+def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
+    """Read `config.json`. A setting that is left out has the default that transformers gives it."""
+    text = config.get("text_config") or config
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    _require("rope_type", rope.get("rope_type", rope.get("type", "default")), "default")
+    _require("hidden_act", text.get("hidden_act", "silu"), "silu")
+    _require("attention_bias", text.get("attention_bias", False), False)
+
+    def size(name: str, default: int | None = None) -> int:
+        value = text.get(name, default)
+        if type(value) is not int or value < 1:
+            raise ValueError(f"config.json needs a positive integer for {name}, and has {value!r}.")
+        return value
+
+    def rotary(name: str, default: float) -> float:
+        return float(rope.get(name, text.get(name, default)))
+
+    head_size = size("head_dim", 256)
+    attention = AttentionConfig(
+        heads=size("num_attention_heads"),
+        kv_heads=size("num_key_value_heads"),
+        head_size=head_size,
+        rotary_size=int(head_size * rotary("partial_rotary_factor", 0.25)),
+        rotary_base=rotary("rope_theta", 10_000),
+    )
+    gated_delta = GatedDeltaConfig(
+        key_heads=size("linear_num_key_heads", 16),
+        value_heads=size("linear_num_value_heads", 32),
+        key_size=size("linear_key_head_dim", 128),
+        value_size=size("linear_value_head_dim", 128),
+        convolution_width=size("linear_conv_kernel_dim", 4),
+    )
+    kinds: dict[str, MixerConfig] = {"full_attention": attention, "linear_attention": gated_delta}
+    depth, interval = size("num_hidden_layers"), size("full_attention_interval", 4)
+    layer_types = text.get("layer_types") or [
+        "linear_attention" if (index + 1) % interval else "full_attention" for index in range(depth)
+    ]
+    if len(layer_types) != depth or not set(layer_types) <= set(kinds):
+        raise ValueError(f"layer_types in config.json must be {depth} entries out of {sorted(kinds)}.")
+    return DecoderConfig(
+        vocab_size=size("vocab_size"),
+        hidden_size=size("hidden_size"),
+        mlp_width=size("intermediate_size"),
+        norm_eps=text.get("rms_norm_eps", 1e-6),
+        tied_embeddings=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
+        max_positions=size("max_position_embeddings", 32_768),
+        mixers=tuple(kinds[kind] for kind in layer_types),
+    )
+
+
+def tensor_names(config: DecoderConfig, path: tuple[str | int, ...]) -> list[str]:
+    """The names that a checkpoint may give to the decoder's parameter at `path`."""
+    parts = [str(part) for part in path]
+    if parts[0] == "lm_head":
+        return [".".join(parts)]
+    if "mixer" in parts:
+        parts[2] = "self_attn" if isinstance(config.mixers[int(parts[1])], AttentionConfig) else "linear_attn"
+    return [prefix + ".".join(parts) for prefix in ("model.language_model.", "model.")]
+
+
+def _require(name: str, value: object, supported: object) -> None:
+    if value != supported:
+        raise ValueError(f"{name}={value!r} in config.json is not supported. Use a checkpoint with {supported!r}.")

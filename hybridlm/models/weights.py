@@ -1,0 +1,95 @@
+"""Fills a decoder that has only shapes, from safetensors files or with random values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from safetensors import SafetensorError, safe_open
+from tqdm.auto import tqdm
+
+from hybridlm.layers.dense import RMSNorm
+from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.models.decoder import Decoder
+
+
+class _Stored(NamedTuple):
+    shard: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def size_in_bytes(arrays: Any) -> int:
+    """Of any tree of arrays or shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
+def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Check every tensor's name and shape, then move them to the device one at a time."""
+    stored = {tensor.name: tensor for shard in checkpoint.shards() for tensor in _list_tensors(shard)}
+    work = [(_find(stored, checkpoint.tensor_names(path), param.shape), param) for path, param in _parameters(model)]
+    # Largest first within a shard: its passing copies then meet a device that is still empty.
+    work.sort(key=lambda item: (item[0].shard, -item[1].size))
+    with tqdm(total=size_in_bytes(model), desc="Loading weights", unit="B", unit_scale=True, leave=False) as progress:
+        for tensor, param in work:
+            with _open(tensor.shard) as file:  # opened anew, or the file's mapped pages would stay resident
+                values = file.get_tensor(tensor.name)
+            param.set_value(jax.device_put(values.astype(param.dtype, copy=False)).block_until_ready())
+            progress.update(size_in_bytes(param))
+
+
+def randomize_weights(model: Decoder, seed: int) -> None:
+    """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's."""
+    key = jax.random.key(seed % 2**32)
+    norms = {id(module.weight): module for _, module in nnx.iter_modules(model) if isinstance(module, RMSNorm)}
+    for index, (path, param) in enumerate(_parameters(model)):
+        if id(param) in norms:
+            centre, radius = 1 - norms[id(param)].offset, 0.1
+        elif path[-1] == "A_log":
+            centre, radius = -3.5, 3.5
+        elif path[-1] == "dt_bias":
+            centre, radius = -1.0, 0.1
+        else:
+            centre, radius = 0.0, (3 / param.shape[-1]) ** 0.5
+        param.set_value(_uniform(key, index, centre - radius, centre + radius, param.shape, param.dtype))
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _uniform(key: jax.Array, index: int, low: float, high: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, low, high).astype(dtype)
+
+
+def _parameters(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param[Any]]]:
+    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+
+
+@contextmanager
+def _open(shard: Path) -> Iterator[Any]:
+    try:
+        with safe_open(shard, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"Cannot read the weight file {shard}: {error}. Download it again.") from error
+
+
+def _list_tensors(shard: Path) -> list[_Stored]:
+    with _open(shard) as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return [_Stored(shard, name, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()]
+
+
+def _find(stored: dict[str, _Stored], names: list[str], shape: tuple[int, ...]) -> _Stored:
+    tensor = next((stored[name] for name in names if name in stored), None)
+    advice = "Check that config.json and the weights belong to the same model, or download it again."
+    if tensor is None:
+        raise ValueError(f"The tensor {' or '.join(names)} is missing from the checkpoint. {advice}")
+    if tensor.shape != shape:
+        raise ValueError(f"The tensor {tensor.name} has shape {tensor.shape}, but config.json needs {shape}. {advice}")
+    if tensor.dtype not in ("BF16", "F16", "F32"):
+        raise ValueError(f"The tensor {tensor.name} is stored as {tensor.dtype}. Use the model's bfloat16 release.")
+    return tensor

@@ -1,0 +1,90 @@
+"""Every engine option, declared once for `LLM`'s keywords and the command line's flags."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any, Self
+
+from hybridlm.validation import boolean, integer, number
+
+# Options of other engines that we lack, each with the values that ask for nothing.
+_UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
+    {
+        "enable_lora": (False, None),
+        "speculative_config": (None,),
+        "quantization": (None,),
+        "tensor_parallel_size": (1,),
+        "pipeline_parallel_size": (1,),
+        "host_cache_bytes": (0,),
+        "mamba_save_last_snapshot": (False,),
+        "mamba_state_cache_interval": (0,),
+        "enable_linear_replayssm": (False,),
+    }
+)
+
+
+def _option(default: Any, kind: type, help: str, **constraints: Any) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, **constraints})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A default of None is fitted to the model and the device."""
+
+    model: str | os.PathLike[str]
+    revision: str | None = _option(None, str, "branch, tag or commit of a model on the hub")
+    seed: int = _option(0, int, "seeds requests that have no seed, and dummy weights", minimum=0)
+    trust_remote_code: bool = _option(False, bool, "let the checkpoint's tokenizer run its own code")
+    dtype: str = _option(
+        "auto", str, "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
+    )
+    load_format: str = _option(
+        "auto", str, "dummy makes random weights from config.json", choices=("auto", "safetensors", "dummy")
+    )
+    kernel_backend: str = _option(
+        "auto", str, "auto is pallas on an NVIDIA GPU, else xla", choices=("auto", "pallas", "xla")
+    )
+    max_model_len: int | None = _option(None, int, "most tokens in a prompt and its answer", minimum=2)
+    max_num_seqs: int | None = _option(None, int, "most sequences that run at once", minimum=1)
+    max_num_batched_tokens: int | None = _option(None, int, "most tokens in one step", minimum=1)
+    max_logprobs: int = _option(20, int, "largest `logprobs` that a request may ask for", minimum=0)
+    gpu_memory_utilization: float = _option(0.9, float, "share of JAX's GPU memory for weights, pools and workspace")
+    kv_cache_tokens: int | None = _option(None, int, "tokens whose keys and values the pool holds", minimum=2)
+    num_snapshot_slots: int | None = _option(None, int, "recurrent states that the prefix cache holds", minimum=0)
+    enable_prefix_caching: bool = _option(True, bool, "share prefixes between requests")
+    enable_mamba_checkpoint: bool = _option(True, bool, "treat the marker as a checkpoint, not as text")
+    mamba_checkpoint_token: str = _option("<|mamba_checkpoint|>", str, "the marker")
+    enforce_eager: bool = _option(False, bool, "skip the warm-up, and compile each program at its first use")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike) or not os.fspath(self.model):
+            raise ValueError(f"model must be a hub id, a folder or 'demo', got {self.model!r}.")
+        for option in fields(self):
+            name, value, rules = option.name, getattr(self, option.name), option.metadata
+            if not rules or (value is None and option.default is None):
+                continue
+            if rules["kind"] is int:
+                object.__setattr__(self, name, integer(name, value, rules["minimum"]))
+            elif rules["kind"] is bool:
+                boolean(name, value)
+            elif "choices" in rules and value not in rules["choices"]:
+                raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, got {value!r}.")
+            elif rules["kind"] is str and not (isinstance(value, str) and value):
+                raise ValueError(f"{name} must be a non-empty string, got {value!r}.")
+        number("gpu_memory_utilization", self.gpu_memory_utilization, above=0, at_most=1)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        known = [option.name for option in fields(cls)]
+        for name, value in keywords.items():
+            if name in _UNSUPPORTED:
+                if value not in _UNSUPPORTED[name]:
+                    raise ValueError(f"{name}={value!r} is not supported.")
+            elif name == "mamba_cache_mode":
+                raise ValueError("mamba_cache_mode is not supported: enable_prefix_caching covers it.")
+            elif name not in known:
+                hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
+                raise ValueError(f"The option {name} is not supported.{hint}")
+        return cls(**{name: value for name, value in keywords.items() if name in known})

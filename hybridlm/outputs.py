@@ -1,0 +1,59 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+type FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """From the model's raw distribution: before bias, penalties, temperature and truncation."""
+
+    logprob: float
+    rank: int
+    """1 for the most likely token."""
+    decoded_token: str | None
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    """The stop string or stop token id that ended it. None for the model's own end token."""
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """The text as it was given. None for a chat and for token ids."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    """The prompt tokens that were not computed for this request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Totals since the engine started, and the pools' present use. docs/python.md explains each."""
+
+    prefill_tokens: int
+    cached_tokens: int
+    reuse_lost_tokens: int
+    generated_tokens: int
+    steps: int
+    preemptions: int
+    host_loads: int
+    snapshots_skipped: int
+    compilations: int
+    kv_tokens_used: int
+    kv_cache_tokens: int
+    snapshot_slots_used: int
+    num_snapshot_slots: int

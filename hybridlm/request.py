@@ -1,0 +1,149 @@
+"""A request as its caller sees it: completions that grow token by token, and the rules that end them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybridlm.detokenizer import Detokenizer
+from hybridlm.inputs import TokenizedPrompt, Tokenizer
+from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from hybridlm.runner.row_settings import Sampling
+from hybridlm.sampling_params import SamplingParams
+from hybridlm.scheduler import Sequence
+
+
+@dataclass(frozen=True)
+class RequestRules:
+    """What is the same for all requests of an engine."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    max_model_len: int
+    max_logprobs: int
+    share_prefixes: bool
+    token_text: Callable[[int], str | None]
+
+    def checked(self, params: SamplingParams | None) -> SamplingParams:
+        """A private copy of `params`, after the checks that depend on the model."""
+        if params is None:
+            return SamplingParams()
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
+        params = params.clone()
+        for name in ("logit_bias", "stop_token_ids"):
+            if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
+                raise ValueError(f"Token id {token} in {name} is outside the vocabulary of {self.vocab_size} tokens.")
+        if (params.logprobs or 0) > self.max_logprobs:
+            raise ValueError(f"logprobs={params.logprobs} is above the option max_logprobs={self.max_logprobs}.")
+        if params.stop and self.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and the model's folder has none. Use stop_token_ids.")
+        return params
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        text: str | None,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        seed: int,
+        rules: RequestRules,
+    ) -> None:
+        self.request_id = request_id
+        self.text = text
+        self.prompt = prompt
+        self.params = params
+        self.rules = rules
+        self.computed = np.zeros(len(prompt.token_ids), bool)
+        self.num_generated = 0
+        self.completions = [Completion(self, index, seed) for index in range(params.n)]
+        self.num_unfinished = params.n
+
+    @property
+    def finished(self) -> bool:
+        return not self.num_unfinished
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """0 until the first token is there: before that, a token that was not computed may still be."""
+        return len(self.computed) - int(np.count_nonzero(self.computed)) if self.num_generated else 0
+
+    def output(self) -> RequestOutput:
+        """The request as it stands. Later tokens do not change what is returned."""
+        outputs = [completion.output() for completion in self.completions]
+        token_ids = self.prompt.token_ids
+        return RequestOutput(self.request_id, self.text, token_ids, outputs, self.finished, self.num_cached_tokens)
+
+
+class Completion:
+    def __init__(self, request: Request, index: int, seed: int) -> None:
+        prompt, params, rules = request.prompt, request.params, request.rules
+        self.request = request
+        self.finish_reason: FinishReason | None = None
+        self.sequence = Sequence(
+            tokens=list(prompt.token_ids),
+            max_length=min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len),
+            computed=request.computed,
+            checkpoints=prompt.checkpoints,
+            cache_salt=prompt.cache_salt,
+            has_siblings=params.n > 1,
+            private=not rules.share_prefixes,
+        )
+        high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
+        end_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else rules.eos_token_ids)
+        self.sampling = Sampling(params, (high, low), len(prompt.token_ids), end_token_ids)
+        self._index = index
+        self._stop_reason: int | str | None = None
+        self._cumulative_logprob = 0.0
+        self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        self._detokenizer = None
+        if rules.tokenizer is not None:
+            self._detokenizer = Detokenizer(
+                rules.tokenizer,
+                stop=params.stop or (),
+                skip_special_tokens=params.skip_special_tokens,
+                include_stop_str_in_output=params.include_stop_str_in_output,
+            )
+
+    def advance(self, logprob: float, rank: int, ranking: list[tuple[int, float]]) -> None:
+        """Take in the token that was just added to the sequence. `ranking` starts with the most likely token."""
+        params, tokens = self.request.params, self.sequence.tokens
+        token = tokens[-1]
+        self.request.num_generated += 1
+        self._cumulative_logprob += logprob
+        if self._logprobs is not None:
+            ranked = [(other, value, place) for place, (other, value) in enumerate(ranking, 1) if other != token]
+            entries = [(token, logprob, rank), *ranked[: params.logprobs]]
+            token_text = self.request.rules.token_text
+            self._logprobs.append({id_: Logprob(value, place, token_text(id_)) for id_, value, place in entries})
+
+        is_end_token = token in self.sampling.end_token_ids
+        if self._detokenizer is not None and (params.include_stop_str_in_output or not is_end_token):
+            may_stop = len(tokens) - self.sampling.num_prompt_tokens > params.min_tokens
+            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
+        if token in (params.stop_token_ids or ()):
+            self._stop_reason = token
+        if is_end_token or self._stop_reason is not None:
+            self.finish("stop")
+        elif len(tokens) >= self.sequence.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self.request.num_unfinished -= 1
+        if self._detokenizer is not None:
+            self._detokenizer.finish()
+
+    def output(self) -> CompletionOutput:
+        return CompletionOutput(
+            index=self._index,
+            text="" if self._detokenizer is None else self._detokenizer.text,
+            token_ids=self.sequence.tokens[self.sampling.num_prompt_tokens :],
+            cumulative_logprob=self._cumulative_logprob,
+            logprobs=None if self._logprobs is None else list(self._logprobs),
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )

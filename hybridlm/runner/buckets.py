@@ -1,0 +1,38 @@
+"""The sizes that steps are padded to. Each costs a compilation at start-up, and each gap costs padding."""
+
+from bisect import bisect_left
+from typing import NamedTuple, Self
+
+from hybridlm.scheduler import Limits
+
+_FREE_CPU_WORK = 100_000_000
+"""Tokens times parameters that a CPU gets through in a few milliseconds. No bucket is worth compiling for less."""
+
+
+class Buckets(NamedTuple):
+    rows: list[int]
+    tokens: list[int]
+
+    @classmethod
+    def fit(cls, limits: Limits, num_parameters: int, *, on_gpu: bool) -> Self:
+        max_rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        gap = 1 if on_gpu else max(1, _FREE_CPU_WORK // num_parameters)
+        return cls(
+            rows=_sizes(max_rows, gap, halfway_from=32),
+            tokens=_sizes(limits.max_num_batched_tokens, max(gap, 64 if on_gpu else 16), halfway_from=32),
+        )
+
+
+def round_up(size: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, size)]
+
+
+def _sizes(largest: int, gap: int, halfway_from: int) -> list[int]:
+    """Powers of two and, from `halfway_from` on, the sizes halfway between them, at least `gap` apart."""
+    sizes = [0]
+    for exponent in range(largest.bit_length()):
+        power = 1 << exponent
+        for size in (power, power * 3 // 2) if power >= halfway_from else (power,):
+            if sizes[-1] + gap <= size < largest:
+                sizes.append(size)
+    return [*sizes[1:], largest]

@@ -1,0 +1,60 @@
+"""The device that JAX offers, what follows from it, and the two process-wide settings that the engine makes."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+from jax.experimental.compilation_cache import compilation_cache
+
+from pallas_kernels import Backend
+
+logger = logging.getLogger(__name__)
+
+
+class Device(NamedTuple):
+    name: str
+    is_gpu: bool
+    """An NVIDIA one. Any other device is treated as a CPU is."""
+    total_bytes: int
+    free_bytes: int
+
+    def dtype(self, option: str) -> str:
+        return option if option != "auto" else "bfloat16" if self.is_gpu else "float32"
+
+    def backend(self, option: str) -> Backend:
+        if option == "xla" or (option == "auto" and not self.is_gpu):
+            return "xla"
+        return "pallas" if self.is_gpu else "interpret"
+
+
+def find_device() -> Device:
+    # By default JAX takes three quarters of a GPU. This has no effect once JAX has started.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    device = jax.devices()[0]
+    is_gpu = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    if device.platform == "cpu" and not jax.config.jax_platforms and shutil.which("nvidia-smi"):
+        logger.warning("Running on the CPU, as JAX found no GPU. To use one, install hybridlm with its `cuda` extra.")
+    if (memory := device.memory_stats()) and "bytes_limit" in memory:
+        return Device(device.device_kind, is_gpu, memory["bytes_limit"], memory["bytes_limit"] - memory["bytes_in_use"])
+    host = psutil.virtual_memory()
+    return Device(device.device_kind, is_gpu, host.total, host.available)
+
+
+def enable_compilation_cache() -> None:
+    """Keep compiled programs across processes, unless the user has set JAX's cache up already, or turned it off."""
+    if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hybridlm" / "jax"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.warning("Every start will compile, as the cache folder cannot be made: %s", error)
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX looks for the folder once, at its first compilation
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

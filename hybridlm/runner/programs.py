@@ -1,0 +1,136 @@
+"""The few programs that run on the device, each compiled ahead of time for the sizes of one bucket axis."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from tqdm.auto import tqdm
+
+from hybridlm.layers.batch import Batch, StepContext
+from hybridlm.models.decoder import Decoder, Pools
+from hybridlm.runner import sampler
+from hybridlm.runner.packing import pack, padded
+from hybridlm.runner.row_settings import RowSettings
+from hybridlm.scheduler import Limits, Plan
+from pallas_kernels import Backend
+
+
+class ProgramId(NamedTuple):
+    kind: Literal["prefill", "decode", "sample", "write_page_table", "set_sampler_row"]
+    size: int
+    """Tokens for prefill, which may hold decode rows too; entries for the page table; rows otherwise."""
+
+
+class Memory(NamedTuple):
+    """What a forward pass updates in place."""
+
+    pools: Pools
+    page_table: jax.Array  # [max_num_seqs, max_model_len]
+
+
+class Definition(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    """Examples, of which only shapes and dtypes count. The first is donated and updated in place."""
+
+
+class Programs:
+    """Needs only the shapes of the model's weights. It flattens the model once, so no step walks it."""
+
+    def __init__(self, model: Decoder, limits: Limits, backend: Backend, max_logprobs: int) -> None:
+        self.weights, self._structure = jax.tree.flatten(nnx.state(model))
+        self._graph = nnx.graphdef(model)
+        self._config, self._dtype = model.config, model.dtype
+        self._limits = limits
+        self._backend: Backend = backend
+        self._num_ranked = min(max_logprobs + 1, model.config.vocab_size)
+        self._compiled: dict[ProgramId, jax.stages.Compiled] = {}
+
+    @property
+    def num_compiled(self) -> int:
+        return len(self._compiled)
+
+    def __getitem__(self, program: ProgramId) -> jax.stages.Compiled:
+        if program not in self._compiled:
+            self._compiled[program] = self._lower(program).compile()
+        return self._compiled[program]
+
+    def warm_up(self, programs: Sequence[ProgramId]) -> None:
+        """Tracing holds the interpreter lock and compiling does not, so one program compiles while the next traces."""
+        executor = ThreadPoolExecutor(max_workers=2)
+        try:
+            with tqdm(total=len(programs), desc="Compiling", unit="program", leave=False, delay=2) as progress:
+                compiling = {program: executor.submit(self._lower(program).compile) for program in programs}
+                for program, future in compiling.items():
+                    self._compiled[program] = future.result()
+                    progress.update()
+        finally:
+            executor.shutdown(cancel_futures=True)
+
+    def empty_memory(self) -> Memory:
+        limits = self._limits
+        return Memory(
+            self._config.empty_pools(num_pages=limits.kv_cache_tokens, num_slots=limits.num_slots, dtype=self._dtype),
+            jnp.zeros((limits.max_num_seqs, limits.max_model_len), jnp.int32),
+        )
+
+    def empty_sampler_state(self) -> sampler.SamplerState:
+        return sampler.empty_state(self._limits.max_num_seqs, self._config.vocab_size)
+
+    def pack(self, plan: Plan, program: ProgramId) -> Batch:
+        window_size, with_prefill = self._config.window_size, program.kind == "prefill"
+        return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
+
+    def define(self, program: ProgramId) -> Definition:
+        memory, state = jax.eval_shape(self.empty_memory), jax.eval_shape(self.empty_sampler_state)
+        num_rows, vocab_size = state.biases.shape
+        integers = padded([], program.size, 0)
+        match program.kind:
+            case "prefill" | "decode":
+                return Definition(self._forward, (memory, self.weights, state.last_tokens, self.pack(Plan(), program)))
+            case "sample":
+                residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
+                inputs = RowSettings(num_rows, vocab_size).gather(integers, integers)
+                return Definition(self._sample, (state, self.weights, residual, inputs))
+            case "write_page_table":
+                return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
+            case "set_sampler_row":
+                tables = np.zeros(vocab_size, np.int32), np.zeros(vocab_size, np.float32)
+                return Definition(sampler.set_row, (state, np.int32(0), *tables))
+
+    def _lower(self, program: ProgramId) -> jax.stages.Lowered:
+        function, arguments = self.define(program)
+        return jax.jit(function, donate_argnums=0).lower(*arguments)
+
+    def _model(self, weights: list[jax.Array]) -> Decoder:
+        return nnx.merge(self._graph, self._structure.unflatten(weights))
+
+    def _forward(
+        self, memory: Memory, weights: list[jax.Array], last_tokens: jax.Array, batch: Batch
+    ) -> tuple[Memory, jax.Array]:
+        """Also returns the residual stream of the rows that sample, [max_num_seqs, hidden] whatever the bucket."""
+        decoding = len(batch.decode.lengths)
+        pages = jnp.where(batch.decode.lengths > 0, batch.write_pages[:decoding], -1)
+        page_table = _write_page_table(memory.page_table, batch.rows[:decoding], batch.positions[:decoding], pages)
+        tokens = last_tokens[batch.rows]
+        if batch.prefill is not None:
+            tokens = jnp.where(batch.prefill.tokens >= 0, batch.prefill.tokens, tokens)
+        residual, pools = self._model(weights)(tokens, memory.pools, StepContext(batch, page_table, self._backend))
+        if batch.prefill is not None:
+            residual = residual[batch.prefill.sampled]
+        return Memory(pools, page_table), jnp.pad(residual, ((0, len(last_tokens) - len(residual)), (0, 0)))
+
+    def _sample(
+        self, state: sampler.SamplerState, weights: list[jax.Array], residual: jax.Array, inputs: sampler.SamplerInputs
+    ) -> tuple[sampler.Samples, sampler.SamplerState]:
+        logits = self._model(weights).logits(residual[: len(inputs.row)])
+        return sampler.sample(logits, state, inputs, self._num_ranked)
+
+
+def _write_page_table(table: jax.Array, rows: jax.Array, positions: jax.Array, pages: jax.Array) -> jax.Array:
+    """An entry whose page is -1 is padding."""
+    return table.at[jnp.where(pages >= 0, rows, -1), positions].set(pages, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,91 @@
+"""Owns the device's pools and sends it one plan after another, without waiting for any."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from hybridlm.models.decoder import Decoder
+from hybridlm.runner.buckets import Buckets, round_up
+from hybridlm.runner.packing import padded
+from hybridlm.runner.programs import ProgramId, Programs
+from hybridlm.runner.row_settings import RowSettings, Sampling
+from hybridlm.runner.sampler import Samples
+from hybridlm.scheduler import Limits, Plan, Sequence
+from pallas_kernels import Backend
+
+_WRITE_PAGE_TABLE = ProgramId("write_page_table", 8192)
+_SET_SAMPLER_ROW = ProgramId("set_sampler_row", 1)
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits, backend: Backend, *, max_logprobs: int, on_gpu: bool) -> None:
+        self.programs = Programs(model, limits, backend, max_logprobs)
+        self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
+        self._vocab_size = model.config.vocab_size
+        self._settings = RowSettings(limits.max_num_seqs, self._vocab_size)
+        self._allocate()
+
+    def warm_up(self) -> None:
+        self.programs.warm_up(
+            [
+                *(ProgramId("prefill", size) for size in self.buckets.tokens),
+                *(ProgramId("decode", size) for size in self.buckets.rows),
+                *(ProgramId("sample", size) for size in self.buckets.rows),
+                _WRITE_PAGE_TABLE,
+                _SET_SAMPLER_ROW,
+            ]
+        )
+
+    def replace_pools(self) -> None:
+        """After a failed step, which may have consumed them. The old ones go first, as both may not fit."""
+        vars(self).pop("memory", None)
+        vars(self).pop("_sampler_state", None)
+        self._allocate()
+
+    def dispatch(self, plan: Plan, sampling_of: Callable[[Sequence], Sampling]) -> Samples | jax.Array:
+        """Start a step. Returns its samples, still on the device, or if it draws none, an array to wait for."""
+        if plan.admitted:
+            self._write_page_tables(plan)
+        for seat, _ in plan.admitted:
+            self._set_sampling(seat.row, sampling_of(seat.sequence), seat.sequence.tokens)
+
+        if plan.trees:
+            num_tokens = len(plan.decodes) + sum(len(segment.tokens) for segment in plan.segments)
+            forward = ProgramId("prefill", round_up(num_tokens, self.buckets.tokens))
+        else:
+            forward = ProgramId("decode", round_up(len(plan.decodes), self.buckets.rows))
+        weights, batch = self.programs.weights, self.programs.pack(plan, forward)
+        self.memory, residual = self.programs[forward](self.memory, weights, self._sampler_state.last_tokens, batch)
+        if not plan.sampled:
+            return residual
+
+        size = round_up(len(plan.sampled), self.buckets.rows)
+        inputs = self._settings.gather(
+            padded([seat.row for seat in plan.sampled], size, -1),
+            padded([seat.position for seat in plan.sampled], size, 0),
+        )
+        sample = self.programs[ProgramId("sample", size)]
+        samples, self._sampler_state = sample(self._sampler_state, weights, residual, inputs)
+        return jax.copy_to_host_async(samples)
+
+    def _allocate(self) -> None:
+        self.memory = self.programs.empty_memory()
+        self._sampler_state = self.programs.empty_sampler_state()
+
+    def _write_page_tables(self, plan: Plan) -> None:
+        """The table stays on the device, so a step's transfers do not grow with the length of its sequences."""
+        rows = np.concatenate([np.full(len(pages), seat.row) for seat, pages in plan.admitted])
+        positions = np.concatenate([np.arange(len(pages)) for _, pages in plan.admitted])
+        all_pages = np.concatenate([pages for _, pages in plan.admitted])
+        size, table = _WRITE_PAGE_TABLE.size, self.memory.page_table
+        for start in range(0, len(rows), size):
+            entries = (padded(column[start : start + size], size, -1) for column in (rows, positions, all_pages))
+            table = self.programs[_WRITE_PAGE_TABLE](table, *entries)
+        self.memory = self.memory._replace(page_table=table)
+
+    def _set_sampling(self, row: int, sampling: Sampling, tokens: list[int]) -> None:
+        self._settings.set(row, sampling)
+        if sampling.adjusted:
+            tables = sampling.tables(tokens, self._vocab_size)
+            self._sampler_state = self.programs[_SET_SAMPLER_ROW](self._sampler_state, np.int32(row), *tables)

@@ -1,0 +1,90 @@
+"""Fits the options that were left open to the model and the device, before any weight is loaded."""
+
+import logging
+
+import jax
+
+from hybridlm.layers.gated_delta import GatedDeltaConfig
+from hybridlm.models.decoder import Decoder, DecoderConfig
+from hybridlm.models.weights import size_in_bytes
+from hybridlm.options import Options
+from hybridlm.runner.device import Device
+from hybridlm.scheduler import Limits
+
+logger = logging.getLogger(__name__)
+
+_GIB = 1 << 30
+_CPU_POOL_BYTES = _GIB
+_RUNNING_SHARE = 0.35
+"""The most of the pools' memory that the running sequences' own slots get."""
+_SNAPSHOT_SHARE = 0.4
+"""Of the rest, what snapshots get. Pages get the remainder."""
+
+
+def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
+    config = model.config
+    if options.max_model_len and options.max_model_len > config.max_positions:
+        raise ValueError(
+            f"max_model_len={options.max_model_len} is above the model's {config.max_positions} positions."
+        )
+    page_bytes, slot_bytes = _pool_bytes(model, pages=1, slots=0), _pool_bytes(model, pages=0, slots=1)
+    longest = options.max_model_len or config.max_positions
+    # Beside its slot, a running sequence has a row in the page table and in the sampler's two tables.
+    row_bytes = slot_bytes + 4 * longest + 8 * config.vocab_size
+    batched_tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 512)
+    most_rows = options.max_num_seqs or min(256 if device.is_gpu else 32, batched_tokens)
+
+    weight_bytes = size_in_bytes(model)
+    usable = device.free_bytes
+    if device.is_gpu:
+        usable -= int((1 - options.gpu_memory_utilization) * device.total_bytes)
+    if weight_bytes >= usable:
+        raise ValueError(
+            f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of memory in "
+            f"{model.dtype}, and {device.name} has {max(usable, 0) / _GIB:.1f} GiB to use. "
+            f"Choose a smaller model{', dtype=bfloat16' if model.dtype != 'bfloat16' else ''} or a larger device."
+        )
+    spare = usable - weight_bytes - workspace_bytes(config, batched_tokens, most_rows)
+    budget = spare if device.is_gpu else min(spare, _CPU_POOL_BYTES)
+
+    rows = options.max_num_seqs or _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
+    budget -= rows * row_bytes + slot_bytes
+    pages, snapshots = options.kv_cache_tokens, options.num_snapshot_slots
+    if snapshots is None:
+        left = budget - (pages or options.max_model_len or 0) * page_bytes
+        share = left if pages else min(left, int(budget * _SNAPSHOT_SHARE))
+        snapshots = _clamp(share // slot_bytes, 1, 16 * most_rows if device.is_gpu else 128)
+    if not options.enable_prefix_caching:
+        snapshots = 0
+    if pages is None:
+        # A small model would never fill its share. A budget that is spent still leaves room for one request.
+        fewest = options.max_model_len or min(longest, 2048)
+        pages = _clamp((budget - snapshots * slot_bytes) // page_bytes, fewest, (rows + snapshots) * longest)
+    if options.max_model_len and pages < longest:
+        logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
+
+    limits = Limits(min(longest, pages), rows, batched_tokens, pages, snapshots)
+    needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
+    if needed > spare:
+        raise ValueError(
+            f"The model and its pools are too large for the device: {device.name} has {max(spare, 0) / _GIB:.1f} GiB "
+            f"of memory left beside the weights and the workspace, and {limits} needs {needed / _GIB:.1f} GiB. "
+            f"Lower those options{', or raise gpu_memory_utilization' if device.is_gpu else ''}."
+        )
+    logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
+    return limits
+
+
+def workspace_bytes(config: DecoderConfig, tokens: int, rows: int) -> int:
+    """A bound on the temporaries of the largest forward pass plus those of the sampler."""
+    channels = max((mixer.channels for mixer in config.mixers if isinstance(mixer, GatedDeltaConfig)), default=0)
+    return 4 * (tokens * (4 * config.hidden_size + 2 * config.mlp_width + 4 * channels) + 8 * rows * config.vocab_size)
+
+
+def _pool_bytes(model: Decoder, *, pages: int, slots: int) -> int:
+    pools = jax.eval_shape(lambda: model.config.empty_pools(num_pages=pages, num_slots=slots, dtype=model.dtype))
+    return max(1, size_in_bytes(pools))  # a model may lack one kind of layer
+
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    return max(lowest, min(value, highest))

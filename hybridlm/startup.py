@@ -1,0 +1,49 @@
+"""From options to a running loop. The cheap checks come first, the weights and the warm-up last."""
+
+from functools import cache
+
+from hybridlm.inputs import Tokenizer, load_tokenizer
+from hybridlm.loop import Loop
+from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.models.decoder import Decoder
+from hybridlm.models.weights import load_weights, randomize_weights
+from hybridlm.options import Options
+from hybridlm.request import RequestRules
+from hybridlm.request_factory import RequestFactory
+from hybridlm.runner.device import enable_compilation_cache, find_device
+from hybridlm.runner.runner import Runner
+from hybridlm.runner.sizing import fit_limits
+
+
+def start(options: Options) -> tuple[Loop, RequestFactory, Tokenizer | None]:
+    checkpoint = Checkpoint(options.model, options.revision)
+    device = find_device()
+    model = Decoder(checkpoint.config, device.dtype(options.dtype))
+    limits = fit_limits(options, model, device)
+
+    tokenizer = load_tokenizer(checkpoint.folder, trust_remote_code=options.trust_remote_code)
+    vocab_size = checkpoint.config.vocab_size
+    # The config names the end of a text, and the tokenizer the end of a chat turn.
+    eos_token_ids = {*checkpoint.end_token_ids(), None if tokenizer is None else tokenizer.eos_token_id}
+    rules = RequestRules(
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        eos_token_ids=frozenset(token for token in eos_token_ids if token is not None and 0 <= token < vocab_size),
+        max_model_len=limits.max_model_len,
+        max_logprobs=options.max_logprobs,
+        share_prefixes=options.enable_prefix_caching,
+        token_text=cache(lambda token: None if tokenizer is None else str(tokenizer.decode([token]))),
+    )
+    marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else None
+    factory = RequestFactory(rules, marker, options.seed)
+
+    enable_compilation_cache()
+    if options.load_format == "dummy":
+        randomize_weights(model, options.seed)
+    else:
+        load_weights(model, checkpoint)
+    backend = device.backend(options.kernel_backend)
+    runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu)
+    if not options.enforce_eager:
+        runner.warm_up()
+    return Loop(runner, limits), factory, tokenizer
