@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, count
+from typing import Any
 
 from hybridlm.inputs.chat import Chat
 from hybridlm.inputs.marker import Marker, check_marker_count
@@ -18,7 +19,7 @@ from hybridlm.inputs.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_MESSAGES = 8192
+_EXCERPT_ITEMS = 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def encode_marked_chat(
 ) -> tuple[list[int], list[int]]:
     """The token ids of the chat without its markers, and their checkpoints."""
     chat, sites = _strip(chat, marker)
-    _check_last_messages(chat, tokenizer, encoder, marker)
+    _check_excerpt(chat, tokenizer, encoder, marker)
     rendered = chat.render(tokenizer)
     # Markers can also come into being while rendering, as from escapes in a tool call's JSON.
     text, late_offsets = marker.strip(rendered)
@@ -68,15 +69,26 @@ def _strip(chat: Chat, marker: Marker) -> tuple[Chat, list[_Site]]:
     return chat.map_strings(strip), sites
 
 
-def _check_last_messages(chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker) -> None:
-    """Very many messages take seconds to render. If the first and the latest do not fit, neither does the whole."""
-    if len(chat.messages) <= 2 * _TRIAL_MESSAGES:
+def _check_excerpt(chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker) -> None:
+    """Very many messages or parts take seconds to render. If an excerpt does not fit, neither does the whole."""
+    messages = [
+        {**message, "content": _excerpt(message["content"])}
+        if isinstance(message, dict) and isinstance(message.get("content"), list)
+        else message
+        for message in _excerpt(chat.messages)
+    ]
+    if messages == chat.messages:
         return
     try:
-        text = replace(chat, messages=[chat.messages[0], *chat.messages[-_TRIAL_MESSAGES:]]).render(tokenizer)
+        text = replace(chat, messages=messages).render(tokenizer)
     except ValueError:
         return
     encoder.guard.check(marker.strip(text)[0])
+
+
+def _excerpt(items: list[Any]) -> list[Any]:
+    """Keeps the first and the latest, since they decide what a template leaves out."""
+    return items if len(items) <= 2 * _EXCERPT_ITEMS else [items[0], *items[-_EXCERPT_ITEMS:]]
 
 
 def _locate(site: _Site, chat: Chat, tokenizer: Tokenizer, rendered: str) -> list[int]:

@@ -3,6 +3,7 @@
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from hybridlm.inputs.byte_level import is_byte_level, token_bytes
 from hybridlm.inputs.errors import too_long, utf8
@@ -11,8 +12,8 @@ from hybridlm.inputs.tokenizer import Tokenizer
 _PIECE_CHARACTERS = 1 << 15
 # Tokens up to this many bytes are not indexed: any text is assumed to match one.
 _SHORT_TOKEN = 16
-# Ordinary text has about this many bytes a token. Below it, counting first would only double the work.
-_BYTES_PER_TOKEN = 4
+# Up to this many bytes for each token allowed, tokenizing all of the text is quick enough.
+_BYTES_PER_TOKEN = 2
 
 
 class LengthGuard:
@@ -37,9 +38,10 @@ class LengthGuard:
         tokens = [token_bytes(token) for token in backend.get_vocab(False) if len(token) > _SHORT_TOKEN]
         tokens += [token.content.encode() for token in added]
         self._width = max([_SHORT_TOKEN, *map(len, tokens)])
+        tails = {token[start:] for token in tokens for start in range(len(token) - _SHORT_TOKEN)}
+        self._tail_starts = frozenset(tail[:_SHORT_TOKEN] for tail in tails)
         # As big-endian numbers of one width, byte strings keep their order and XOR finds their first difference.
-        tails = {self._number(token[start:]) for token in tokens for start in range(len(token) - _SHORT_TOKEN)}
-        self._tails = sorted(tails | {0, 256**self._width - 1})
+        self._tails = sorted({0, 256**self._width - 1, *map(self._number, tails)})
 
     def check(self, text: str) -> None:
         """Raises if `text` is not valid Unicode or is sure to be too long. Text that passes may still be too long."""
@@ -60,21 +62,31 @@ class LengthGuard:
                 raise too_long(self._limit)
 
     def _normalized(self, piece: str) -> bytes:
-        if self._normalizer is not None and not unicodedata.is_normalized("NFC", piece):
-            piece = self._normalizer.normalize_str(piece)
-        return piece.encode()
+        data = piece.encode()
+        if self._normalizer is None:
+            return data
+        # Python's NFC is the faster on text that is nearly ASCII, but quadratic in a run of combining marks.
+        if len(data) - len(piece) < _PIECE_CHARACTERS // 32:
+            return unicodedata.normalize("NFC", piece).encode()
+        return data if unicodedata.is_normalized("NFC", piece) else self._normalizer.normalize_str(piece).encode()
 
     def _cover(self, data: bytes) -> int:
         """The steps that cross `data` when each takes the longest tail of a token. No tokenization gets ahead of it."""
-        tails, width = self._tails, self._width
+        match = cache(self._longest_match)
         steps = position = 0
         while position < len(data):
-            ahead = self._number(data[position : position + width])
-            index = bisect_left(tails, ahead, 1)
-            difference = min(ahead ^ tails[index - 1], ahead ^ tails[index])
-            position += max(_SHORT_TOKEN, (8 * width - difference.bit_length()) // 8)
+            if data[position : position + _SHORT_TOKEN] in self._tail_starts:
+                position += match(data[position : position + self._width])
+            else:
+                position += _SHORT_TOKEN
             steps += 1
         return steps
+
+    def _longest_match(self, data: bytes) -> int:
+        number = self._number(data)
+        index = bisect_left(self._tails, number, 1)
+        difference = min(number ^ self._tails[index - 1], number ^ self._tails[index])
+        return (8 * self._width - difference.bit_length()) // 8
 
     def _number(self, data: bytes) -> int:
         return int.from_bytes(data.ljust(self._width, b"\0"))

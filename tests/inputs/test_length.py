@@ -46,12 +46,19 @@ def test_huge_chats(encoder, count):
     assert_refused_quickly(encoder.encode_chat, [{"role": "user", "content": repeat("word ", HUGE // count)}] * count)
 
 
+def test_a_huge_number_of_parts(encoder):
+    parts = [repeat("word ", HUGE // 250_000)] * 250_000
+    assert_refused_quickly(encoder.encode_chat, [{"role": "user", "content": parts}])
+
+
 def test_huge_tool_arguments(encoder):
     call = {"name": "f", "arguments": '{"a": [' + repeat("1,") + "1]}"}
     assert_refused_quickly(encoder.encode_chat, [{"role": "assistant", "tool_calls": [call]}])
 
 
-@pytest.mark.parametrize("unit", [" ", "—", " " * 999 + "e\u0301", "<|im_start|>", " " * 77 + "a"], ids=len)
+@pytest.mark.parametrize(
+    "unit", [" ", "—", " " * 256 + "e\u0301", "<|im_start|>", " " * 77 + "a"], ids=lambda unit: ascii(unit[-3:])
+)
 def test_text_that_fits_exactly_is_accepted(unit):
     tokenizer = long_token_tokenizer()
     text = "a" + repeat(unit, 150_000)
