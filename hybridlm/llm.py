@@ -71,8 +71,20 @@ class LLM:
         )
         return self._run(_requests(list(messages) if is_many else [messages], sampling_params, build), use_tqdm)
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[RequestOutput]:
-        """Growing outputs for one prompt. It runs while the iterator is read, and closing the iterator aborts it."""
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[RequestOutput]:
+        """Growing outputs for one prompt or conversation. It runs while the iterator is read; closing that aborts it."""
+        if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+            options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+            return self._stream(self._factory.from_chat(prompt, sampling_params, **options))
+        if tools is not None or chat_template_kwargs is not None:
+            raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")
         return self._stream(self._factory.from_prompt(prompt, sampling_params))
 
     def stats(self) -> Stats:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hybridlm.models import qwen3_5
 
+DEMO_FOLDER = Path(__file__).parents[1] / "demo_model"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
 
@@ -17,7 +18,7 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str], revision: str | None) -> None:
         self._name = os.fspath(model)
         self._revision = revision
-        self.folder = Path(__file__).parents[1] / "demo_model" if model == "demo" else Path(model).expanduser()
+        self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             self.folder = self._download(list(_SMALL_FILES))

@@ -42,6 +42,11 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         value_size=size("linear_value_head_dim", 128),
         convolution_width=size("linear_conv_kernel_dim", 4),
     )
+    if attention.heads % attention.kv_heads or gated_delta.value_heads % gated_delta.key_heads:
+        raise ValueError(
+            "In config.json, num_key_value_heads must divide num_attention_heads, and linear_num_key_heads must "
+            "divide linear_num_value_heads."
+        )
     kinds: dict[str, MixerConfig] = {"full_attention": attention, "linear_attention": gated_delta}
     depth, interval = size("num_hidden_layers"), size("full_attention_interval", 4)
     layer_types = text.get("layer_types") or [

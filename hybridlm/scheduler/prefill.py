@@ -77,7 +77,8 @@ class PrefillPlanner:
     def _walk(self, group: list[Seat], budget: int, checkpoints: list[Node]) -> list[_Run]:
         """Depth first through the group's paths. Adds the nodes that should get a snapshot to `checkpoints`."""
         runs = []
-        stack = [(group, group[0].node, group[0].position)]
+        origin = group[0].node
+        stack = [(group, origin, max((node.end for node in origin.path() if node.snapshot is not None), default=0))]
         while stack and budget:
             seats, node, last_checkpoint = stack.pop()
             run = _Run(seats, node)

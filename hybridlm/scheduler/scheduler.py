@@ -151,8 +151,9 @@ class Scheduler:
                 break
             path = sequence.leaf.path()
             wait = sum(len(node.tokens) for node in path if node.pins and not node.written and node.shareable)
-            if wait > budget:
-                # Its prefix takes others more than this step, so it leaves the seat to a sequence that can run.
+            if wait > budget and self._limits.num_snapshot_slots:
+                # Its prefix takes others more than this step, and a snapshot can hold the result for it. So it leaves
+                # the seat to a sequence that can run.
                 longest_wait = max(longest_wait, wait)
                 continue
             if longest_wait and sum(len(node.tokens) for node in path if node.pages is None) > longest_wait // 2:

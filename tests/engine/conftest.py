@@ -1,0 +1,63 @@
+"""Engines on a tiny long-memory model. Each compiles for seconds, so the tests share a few and swap their schedulers."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from hybridlm import LLM
+from hybridlm.scheduler import Scheduler
+from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
+from tests.engine.support import LIMITS, POISON, Oracle
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    config = tiny_config()
+    tensors = long_memory_tensors(config)
+    tensors["model.language_model.embed_tokens.weight"][POISON] = np.nan
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), config, tensors)
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tiny_model):
+    @cache
+    def build(backend, dtype, **options):
+        return LLM(tiny_model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
+
+    return build
+
+
+@pytest.fixture(params=["xla", "pallas"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def make_llm(shared_engine):
+    """An idle engine with an empty cache and zeroed counters, under limits no larger than LIMITS."""
+
+    def make(backend="xla", dtype="float32", **limits):
+        llm = shared_engine(backend, dtype)
+        loop = llm._loop
+        assert not loop._completions, "an earlier test left a request open"
+        loop.step()
+        loop.take_advanced()
+        loop.scheduler = Scheduler(replace(loop._limits, **limits))
+        loop._cached_tokens = loop._generated_tokens = 0
+        return llm
+
+    return make
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def oracle(shared_engine):
+    return Oracle(
+        shared_engine("xla", "float32", enable_prefix_caching=False, max_model_len=1024, kv_cache_tokens=1024)
+    )

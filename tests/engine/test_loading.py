@@ -1,0 +1,170 @@
+"""Checkpoint layouts, options, pool sizes, and what is refused at start-up."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import save_file
+
+from hybridlm import LLM
+from hybridlm.models import qwen3_5
+from hybridlm.models.decoder import Decoder
+from hybridlm.models.weights import size_in_bytes
+from hybridlm.options import Options
+from hybridlm.runner.device import Device
+from hybridlm.runner.sizing import fit_limits
+from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
+from tests.engine.support import LIMITS, generate, greedy, logprob_table
+from tests.prompts import tokens
+
+GIB = 1 << 30
+PREFIX = "model.language_model."
+
+
+def load(folder, **options):
+    return LLM(folder, **{**LIMITS, "dtype": "float32", "enforce_eager": True, **options})
+
+
+def test_a_text_only_checkpoint_in_one_float32_file(tmp_path, oracle):
+    config = tiny_config()
+    write_checkpoint(tmp_path, config["text_config"])
+    tensors = long_memory_tensors(config, prefix="model.")
+    save_file({name: values.astype(np.float32) for name, values in tensors.items()}, tmp_path / "model.safetensors")
+    oracle.assert_right(generate(load(str(tmp_path)), [tokens(40, 1)]))
+
+
+def test_embeddings_tied_at_the_top_level_serve_as_the_head(tmp_path):
+    tensors = long_memory_tensors(tiny_config(tied=True))
+    tied = write_checkpoint(tmp_path / "tied", tiny_config(tied=True), tensors)
+    tensors["lm_head.weight"] = tensors[PREFIX + "embed_tokens.weight"]
+    untied = write_checkpoint(tmp_path / "untied", tiny_config(), tensors)
+    first, second = (generate(load(folder), [tokens(9, 1)], greedy(1))[0].outputs[0] for folder in (tied, untied))
+    np.testing.assert_allclose(logprob_table(first), logprob_table(second), atol=1e-5)
+
+
+def test_a_hub_id_fetches_the_small_files_and_then_the_shards(tiny_model, oracle, monkeypatch):
+    calls = []
+
+    def download(name, *, revision, allow_patterns):
+        calls.append((name, revision, any("safetensors" in pattern for pattern in allow_patterns)))
+        return str(tiny_model)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    oracle.assert_right(generate(load("someone/model", revision="v2"), [tokens(40, 1)]))
+    assert calls == [("someone/model", "v2", False), ("someone/model", "v2", True)]
+
+
+def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
+    write_checkpoint(tmp_path, tiny_config())
+    engines = [load(tmp_path, load_format="dummy", seed=seed) for seed in (1, 1, 2)]
+    first, same, other = (logprob_table(generate(llm, [tokens(9, 1)], greedy(1))[0].outputs[0]) for llm in engines)
+    assert np.isfinite(first).all() and (first == same).all() and (first != other).any()
+    with pytest.raises(ValueError, match="tokenizer"):
+        engines[0].generate("text")
+
+
+@pytest.mark.parametrize(("size", "parameters"), [("0.8B", 752_393_024), ("9B", 8_953_803_264)])
+def test_the_released_sizes(size, parameters):
+    model = Decoder(qwen3_5.decoder_config(released_config(size)), "bfloat16")
+    assert sum(param.size for _, param in nnx.to_flat_state(nnx.state(model))) == parameters
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(PREFIX + "layers.1.self_attn.k_norm.weight"), r"k_norm\.weight is missing"),
+        (lambda tensors: tensors.pop("lm_head.weight"), r"lm_head\.weight is missing"),
+        (lambda tensors: tensors.update({PREFIX + "norm.weight": np.ones(3, "f")}), r"shape \(3,\).*needs \(64,\)"),
+        (lambda tensors: tensors.update({PREFIX + "norm.weight": np.ones(64, "b")}), r"norm\.weight is stored as I8"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, change, message):
+    tensors = long_memory_tensors(tiny_config())
+    change(tensors)
+    with pytest.raises(ValueError, match=message):
+        load(write_checkpoint(tmp_path, tiny_config(), tensors))
+
+
+def test_a_truncated_or_missing_shard_is_named(tmp_path):
+    write_checkpoint(tmp_path, tiny_config(), long_memory_tensors(tiny_config()))
+    shard = tmp_path / "model.safetensors-00002-of-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"Cannot read the weight file .*{shard.name}"):
+        load(tmp_path)
+    shard.unlink()
+    with pytest.raises(ValueError, match=f"{shard.name} is missing"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM.*Use a dense Qwen3.5"),
+        ({**tiny_config(), "model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
+        ({**tiny_config(), "quantization_config": {"quant_method": "awq"}}, "awq quantization"),
+        (tiny_config(rope_scaling={"rope_type": "yarn"}), "rope_type='yarn'"),
+        (tiny_config(hidden_size=None), "hidden_size"),
+        (tiny_config(num_key_value_heads=4), "num_key_value_heads"),
+        (tiny_config(layer_types=["mamba"] * 3), "layer_types"),
+        (tiny_config(intermediate_size=10**10), "too large for the device.*Choose a smaller model"),
+        ([], "JSON object"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_named(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, load_format="dummy")
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        LLM(tmp_path)
+    with pytest.raises(ValueError, match=r"nowhere.* is not a folder"):
+        LLM(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "float16"}, "dtype must be one of"),
+        ({"kernel_backend": "cuda"}, "kernel_backend"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"max_num_batched_tokens": 1.5}, "max_num_batched_tokens"),
+        ({"gpu_memory_utilization": 1.1}, "gpu_memory_utilization"),
+        ({"mamba_checkpoint_token": ""}, "mamba_checkpoint_token"),
+        ({"enable_prefix_caching": "no"}, "enable_prefix_caching"),
+        ({"max_model_len": 8193}, "above the model's 8192"),
+        ({"kv_cache_tokens": 10**11}, "pools are too large.*kv_cache_tokens"),
+        ({"enable_lora": True}, "enable_lora=True is not supported"),
+        ({"speculative_config": {"method": "mtp"}}, "speculative_config"),
+        ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
+    ],
+)
+def test_a_bad_option_is_named(tiny_model, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(tiny_model, **options)
+
+
+def pool_bytes(model, limits):
+    sizes = {"num_pages": limits.kv_cache_tokens, "num_slots": limits.num_slots, "dtype": model.dtype}
+    return size_in_bytes(jax.eval_shape(lambda: model.config.empty_pools(**sizes)))
+
+
+def test_cpu_pools_take_one_gib_or_what_the_longest_request_needs():
+    model = Decoder(qwen3_5.decoder_config(released_config("0.8B")), "float32")
+    cpu = Device("cpu", False, 64 * GIB, 64 * GIB)
+    limits = fit_limits(Options(model="any"), model, cpu)
+    assert 0.9 * GIB < pool_bytes(model, limits) <= GIB
+    assert limits.max_model_len == limits.kv_cache_tokens > 8192
+    assert fit_limits(Options(model="any", max_model_len=200_000), model, cpu).kv_cache_tokens == 200_000
+
+
+@pytest.mark.parametrize("gib", [24, 44, 79])
+@pytest.mark.parametrize("given", [{}, {"kv_cache_tokens": 9000}, {"num_snapshot_slots": 3}])
+def test_gpu_pools_fill_what_the_utilization_leaves(gib, given):
+    model = Decoder(qwen3_5.decoder_config(released_config("9B")), "bfloat16")
+    limits = fit_limits(Options(model="any", **given), model, Device("gpu", True, gib * GIB, gib * GIB))
+    assert (0.9 * gib - 6) * GIB < size_in_bytes(model) + pool_bytes(model, limits) < 0.9 * gib * GIB
+    assert all(getattr(limits, name) == value for name, value in given.items())

@@ -1,0 +1,183 @@
+"""The real scheduler and cache over a stand-in device, whose state is a hash of the tokens consumed."""
+
+import random
+from collections import Counter
+
+import numpy as np
+
+from hybridlm.cache import ZERO_SLOT
+from hybridlm.scheduler import NO_PAGE, Decode, Limits, Scheduler, Sequence
+
+POISON = 99
+"""A token that acts as NaN does: it spoils its whole segment, and whatever reads that."""
+NAN = "nan"
+
+
+def consume(state, token):
+    return NAN if NAN in (state, token) or token == POISON else hash((state, int(token)))
+
+
+def next_token(state):
+    return state % 7
+
+
+def expected_output(prompt, count):
+    state, output = 0, []
+    for token in prompt:
+        state = consume(state, token)
+    while len(output) < count and state != NAN:
+        output.append(next_token(state))
+        state = consume(state, output[-1])
+    return output
+
+
+class StandInDevice:
+    def __init__(self):
+        self.slots = {ZERO_SLOT: 0}
+        self.pages = {}
+        self.table = {}
+        self.last_tokens = {}
+        self._order = random.Random(0)
+
+    def run(self, plan):
+        """Returns each sampled row's token, or NAN."""
+        for seat, pages in plan.admitted:
+            self.table[seat.row] = pages.tolist()
+        work = [[segment] for segment in plan.decodes] + plan.trees
+        self._order.shuffle(work)  # trees are promised to be independent
+        written, reads = [], []
+        for tree in work:
+            for item in tree:
+                if isinstance(item, Decode):
+                    self.table[item.row][item.position :] = [item.page]
+                    tokens, pages, samples = [self.last_tokens[item.row]], [item.page], True
+                    read_slot, write_slot = item.slot, item.slot
+                else:
+                    tokens, pages, samples = item.tokens.tolist(), item.pages.tolist(), item.samples
+                    read_slot, write_slot = item.read_slot, item.write_slot
+                assert tokens, "a segment of no tokens"
+                state = self.slots[read_slot]
+                for token, page in zip(tokens, pages, strict=True):
+                    state = consume(state, token)
+                    if page != NO_PAGE:
+                        self.pages[page] = (NAN if POISON in tokens or state == NAN else state, token)
+                        written.append(page)
+                self.slots[write_slot] = state
+                reads.append((item.row, item.position + len(tokens), state, samples))
+        assert len(written) == len(set(written)), "two tokens wrote one page"
+
+        for row, length, state, samples in reads:
+            if self._attend(row, length, state) == NAN or state == NAN:
+                state = NAN
+            if samples:
+                self.last_tokens[row] = NAN if state == NAN else next_token(state)
+        return [self.last_tokens[seat.row] for seat in plan.sampled]
+
+    def _attend(self, row, length, state):
+        """Each page must hold what this row's own history would have put there."""
+        history = 0
+        for page in self.table[row][:length]:
+            content, token = self.pages[page]
+            if content == NAN:
+                return NAN
+            history = consume(history, token)
+            assert content == history, "a page of another prefix"
+        assert state in (history, NAN), "pages and state stand for different tokens"
+        return history
+
+
+class Simulation:
+    """Keeps one step in flight, as the engine does, and checks the books after each."""
+
+    def __init__(self, *, seqs=8, budget=512, pages=4096, snapshots=8):
+        self.limits = Limits(pages, seqs, budget, pages, snapshots)
+        self.scheduler = Scheduler(self.limits)
+        self.counters = self.scheduler.counters
+        self.device = StandInDevice()
+        self.open = {}
+        self.finished = []
+        self.failed = []
+        self._in_flight = []
+
+    def add(self, prompt, max_tokens=3, **options):
+        computed = np.zeros(len(prompt), bool)
+        sequence = Sequence(list(prompt), len(prompt) + max_tokens, computed, **options)
+        self.scheduler.add(sequence)
+        self.open[sequence] = expected_output(prompt, max_tokens)
+        return sequence
+
+    def abort(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.open[sequence]
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        assert plan or self._in_flight or not self.open, "no progress"
+        self._check_sizes(plan)
+        previous, self._in_flight = self._in_flight, list(zip(plan.sampled, self.device.run(plan), strict=True))
+        for seat, token in previous:
+            if seat.current and token != NAN:
+                self.scheduler.accept(seat, token)
+                self._check_output(seat.sequence)
+        for sequence in self.scheduler.reject([seat for seat, token in previous if seat.current and token == NAN]):
+            assert POISON in sequence.tokens, "a sound sequence failed"
+            self.failed.append(sequence)
+            self.abort(sequence)
+        self.check_books()
+        return plan
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.open:
+                return
+            self.step()
+        raise AssertionError("the sequences never finish")
+
+    def assert_nothing_is_held(self):
+        self.scheduler.reset_prefix_cache()
+        cache = self.scheduler.cache
+        assert cache.pages.num_free == cache.num_available_pages == cache.pages.capacity
+        assert cache.slots.num_free == cache.slots.capacity
+        assert len(cache.snapshots) == 0
+
+    def check_books(self):
+        cache = self.scheduler.cache
+        seats = [sequence.seat for sequence in self.open if sequence.seat]
+        roots = {*cache._roots.values(), *(sequence.leaf.root for sequence in self.open)}
+        nodes = [node for root in roots for node in root.descendants()]
+        users = Counter(node for sequence in self.open for node in (sequence.leaf.root, *sequence.leaf.path()))
+        pins = Counter(node for seat in seats for node in seat.sequence.leaf.path())
+        for node in nodes:
+            assert (node.users, node.pins) == (users[node], pins[node])
+            assert node.users or node.children or node.pages is not None, "a node that nothing needs"
+            assert node.snapshot is None or node.written
+            assert node.pages is None or node.parent.parent is None or node.parent.pages is not None
+
+        own = [page for seat in seats for page in seat.pages]
+        held = own + [page for node in nodes if node.pages is not None for page in node.pages.tolist()]
+        assert sorted(held + cache.pages._stack[: cache.pages.num_free].tolist()) == list(range(cache.pages.capacity))
+        assert cache.num_available_pages == cache.pages.capacity - len(own) - sum(len(node.tokens) for node in pins)
+
+        snapshots = [node.snapshot for node in nodes if node.snapshot is not None]
+        assert len(snapshots) == len(cache.snapshots) <= self.limits.num_snapshot_slots
+        references = Counter(snapshots + [seat.slot for seat in seats if seat.slot != ZERO_SLOT])
+        assert all(cache.slots.references(slot) == references[slot] for slot in range(self.limits.num_slots))
+        assert cache.slots.num_free == cache.slots.capacity - len(references)
+
+    def _check_output(self, sequence):
+        output = sequence.tokens[len(sequence.computed) :]
+        assert output == self.open[sequence][: len(output)]
+        if len(sequence.tokens) == sequence.max_length:
+            self.finished.append(sequence)
+            self.abort(sequence)
+
+    def _check_sizes(self, plan):
+        segments = plan.segments
+        assert len(plan.decodes) + sum(len(s.tokens) for s in segments) <= self.limits.max_num_batched_tokens
+        assert len(segments) <= self.limits.max_segments
+        assert len(plan.decodes) + len({s.write_slot for s in segments}) <= self.limits.max_slots_written
+        assert len(plan.decodes) + len(plan.trees) <= self.limits.max_num_seqs
+
+
+def cached_tokens(sequence):
+    return int((~sequence.computed).sum())
