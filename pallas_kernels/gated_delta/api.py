@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_groups, check_head_size
-from pallas_kernels.gated_delta import xla
+from pallas_kernels.gated_delta import pallas_decode, pallas_scan, xla
 from pallas_kernels.gated_delta.table import ChunkTable
 
 
@@ -36,7 +36,9 @@ def scan(
     """
     check_backend(backend)
     _check_operands(q, k, v, log_gate, beta, pool)
-    return xla.scan(q, k, v, log_gate, beta, pool, table)
+    if backend == "xla":
+        return xla.scan(q, k, v, log_gate, beta, pool, table)
+    return pallas_scan.scan(q, k, v, log_gate, beta, pool, table, interpret=backend == "interpret")
 
 
 @partial(jax.jit, static_argnames="backend")
@@ -62,7 +64,11 @@ def decode(
     _check_operands(q, k, v, log_gate, beta, pool)
     check_array("read_slots", read_slots, q.shape[:1], jnp.int32)
     check_array("write_slots", write_slots, q.shape[:1], jnp.int32)
-    return xla.decode(q, k, v, log_gate, beta, pool, read_slots, write_slots)
+    if backend == "xla":
+        return xla.decode(q, k, v, log_gate, beta, pool, read_slots, write_slots)
+    return pallas_decode.decode(
+        q, k, v, log_gate, beta, pool, read_slots, write_slots, interpret=backend == "interpret"
+    )
 
 
 def _check_operands(

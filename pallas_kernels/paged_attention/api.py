@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_groups, check_head_size
-from pallas_kernels.paged_attention import xla
+from pallas_kernels.paged_attention import pallas_decode, pallas_prefill, xla
 from pallas_kernels.paged_attention.table import QueryTable
 
 
@@ -37,7 +37,9 @@ def prefill(
     check_backend(backend)
     _check_operands(q, keys, values, page_table)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    return xla.prefill(q, keys, values, page_table, table, scale)
+    if backend == "xla":
+        return xla.prefill(q, keys, values, page_table, table, scale)
+    return pallas_prefill.prefill(q, keys, values, page_table, table, scale, interpret=backend == "interpret")
 
 
 @partial(jax.jit, static_argnames=("backend", "scale"))
@@ -62,7 +64,9 @@ def decode(
     check_array("rows", rows, q.shape[:1], jnp.int32)
     check_array("lengths", lengths, q.shape[:1], jnp.int32)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    return xla.decode(q, keys, values, page_table, rows, lengths, scale)
+    if backend == "xla":
+        return xla.decode(q, keys, values, page_table, rows, lengths, scale)
+    return pallas_decode.decode(q, keys, values, page_table, rows, lengths, scale, interpret=backend == "interpret")
 
 
 def _check_operands(q: jax.Array, keys: jax.Array, values: jax.Array, page_table: jax.Array) -> None:

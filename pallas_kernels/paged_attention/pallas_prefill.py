@@ -1,0 +1,93 @@
+"""Causal attention for tiles of packed queries in Pallas."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import triton
+from pallas_kernels.paged_attention.pallas_softmax import attend
+from pallas_kernels.paged_attention.table import TILE, QueryTable
+from pallas_kernels.triton import Ref
+
+# Programs beyond one per full tile, for the partly filled tiles that end the runs.
+_SPARE_PROGRAMS = 32
+
+
+def prefill(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    page_table: jax.Array,
+    table: QueryTable,
+    scale: float,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """q [T, H, D]; keys, values [pages, Hkv, D]; page_table [table_rows, max_model_len] -> [T, H, D]."""
+    tokens, heads, _ = q.shape
+    key_heads = keys.shape[1]
+    pairs = TILE * heads // key_heads
+    # Chosen for no spills on H100. Exact float32 products hold whole operand rows in registers.
+    query_block, key_block, warps, stages = (64, 32, 4, 2) if q.dtype == jnp.bfloat16 else (16, 16, 8, 1)
+    query_block = min(query_block, pl.next_power_of_2(pairs))
+    (out,) = triton.launch(
+        partial(_prefill, scale=scale, query_block=query_block, key_block=key_block),
+        name="paged_attention_prefill",
+        grid=(pl.cdiv(pairs, query_block), key_heads, min(len(table.start), tokens // TILE + _SPARE_PROGRAMS)),
+        outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
+        warps=warps,
+        stages=stages,
+        interpret=interpret,
+    )(table, q, keys, values, page_table)
+    return out
+
+
+def _prefill(
+    table: Ref,
+    q_ref: Ref,
+    keys_ref: Ref,
+    values_ref: Ref,
+    page_table_ref: Ref,
+    out_ref: Ref,
+    *,
+    scale: float,
+    query_block: int,
+    key_block: int,
+) -> None:
+    """One key head and one block of the (token, head in the group) pairs of some tiles.
+
+    Numbering the pairs token by token lets a group of any size share each read of the keys, and lets a short run
+    fill one block instead of a sliver of one per head.
+    """
+    first_pair, key_head = pl.program_id(0) * query_block, pl.program_id(1)
+    group = q_ref.shape[1] // keys_ref.shape[1]
+
+    def attend_tile(tile: jax.Array) -> None:
+        start, length, row, position = (column[tile] for column in table[:4])
+
+        @pl.when(first_pair < length * group)
+        def _() -> None:
+            pairs = first_pair + jnp.arange(query_block)
+            offsets = lax.div(pairs, group)
+            index = triton.vectors(q_ref, start + offsets, key_head * group + lax.rem(pairs, group))
+            live = (offsets < length)[:, None]
+            stop = position + jnp.minimum(length, triton.ceil_div(first_pair + query_block, group))
+            out, _ = attend(
+                triton.load(q_ref, index, live),
+                keys_ref,
+                values_ref,
+                page_table_ref,
+                row=row,
+                key_head=key_head,
+                first=0,
+                stop=stop,
+                last_visible=jnp.minimum(position + offsets, stop - 1),
+                scale=scale,
+                key_block=key_block,
+            )
+            triton.store(out_ref, index, out, live)
+
+    triton.for_each_item(table.num_tiles[0], attend_tile, axis=2)

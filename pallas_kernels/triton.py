@@ -1,0 +1,112 @@
+"""What the Pallas kernels share, and the only file that imports Pallas's Triton back end.
+
+Kernels take whole arrays and index them axis by axis. Pallas then computes addresses in 64 bits for an array of more
+than 4 GiB, which an offset flattened by hand in int32 would defeat.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+# JAX warns while it lowers the caller's jit, after our functions have returned, so a scoped filter would miss it.
+warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning, r"jax\.")
+
+type Ref = Any
+
+# The least size of a tensor-core product along any axis.
+MIN_DOT_SIZE = 16
+
+
+def launch(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    warps: int,
+    interpret: bool,
+    stages: int = 1,
+    aliases: Mapping[int, int] | None = None,
+) -> Callable[..., Sequence[jax.Array]]:
+    """The kernel as a function of arrays. `aliases` maps the index of an input to the output that reuses it."""
+    return pl.pallas_call(
+        kernel,
+        out_shape=outputs,
+        grid=grid,
+        input_output_aliases=aliases or {},
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=interpret,
+        name=name,
+    )
+
+
+def dot(a: jax.Array, b: jax.Array, *, transpose_a: bool = False, transpose_b: bool = False) -> jax.Array:
+    """A matrix product accumulated in float32. Float32 operands keep all their bits, where the default is TF32."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    contracted = ((0 if transpose_a else 1,), (1 if transpose_b else 0,))
+    return lax.dot_general(a, b, (contracted, ((), ())), precision=precision, preferred_element_type=jnp.float32)
+
+
+def fine_dot(a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike, *, transpose_a: bool = False) -> jax.Array:
+    """`dot` from products in `dtype`, for sums whose terms may cancel.
+
+    In bfloat16 a float32 operand is split into its rounded value and the remainder. That keeps 16 bits of it for one
+    more tensor-core product.
+    """
+
+    def parts(x: jax.Array) -> list[jax.Array]:
+        if x.dtype == dtype:
+            return [x]
+        high = x.astype(dtype)
+        return [high, (x - high.astype(x.dtype)).astype(dtype)]
+
+    (a_high, *a_low), (b_high, *b_low) = parts(a), parts(b)
+    pairs = [*((low, b_high) for low in a_low), *((a_high, low) for low in b_low), (a_high, b_high)]
+    first, *rest = (dot(left, right, transpose_a=transpose_a) for left, right in pairs)
+    return sum(rest, first)
+
+
+def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:
+    """`ref[index]`, with zeros where `mask` is false. Those addresses are not read, and may be out of range."""
+    return plt.load(ref.at[index], mask=mask, other=0)
+
+
+def store(ref: Ref, index: tuple[Any, ...], value: jax.Array, mask: jax.Array) -> None:
+    """`ref[index] = value` where `mask` is true."""
+    plt.store(ref.at[index], value.astype(ref.dtype), mask=mask)
+
+
+def vectors(ref: Ref, first: jax.Array, second: jax.Array) -> tuple[jax.Array, ...]:
+    """The index of `ref[first, second, :]` for scalars or [N] arrays, spelled without the slice.
+
+    The interpreter cannot mix arrays and slices in a masked access.
+    """
+    first, second = (index[:, None] if index.ndim else index for index in (first, second))
+    return first, second, jnp.arange(ref.shape[2])[None, :]
+
+
+def barrier(*, interpret: bool) -> None:
+    """Order memory accesses among the threads of one program. The interpreter has a single thread."""
+    if not interpret:
+        plt.debug_barrier()
+
+
+def ceil_div(a: jax.Array, b: jax.Array | int) -> jax.Array:
+    """For a >= 0 and b > 0."""
+    return lax.div(a + b - 1, b)
+
+
+def for_each_item(count: jax.Array, body: Callable[[jax.Array], None], *, axis: int) -> None:
+    """Share items 0..count among the programs along grid axis `axis`.
+
+    A table is sized for the worst step and is mostly empty. A program for every entry would pay a launch for each.
+    """
+    first, stride = pl.program_id(axis), pl.num_programs(axis)
+    turns = ceil_div(jnp.maximum(count - first, 0), stride)
+    lax.fori_loop(0, turns, lambda turn, _: body(first + turn * stride), None)

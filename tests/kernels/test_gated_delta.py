@@ -1,0 +1,180 @@
+"""Every back end of the gated delta rule against the token-by-token reference."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import gated_delta
+from pallas_kernels.gated_delta import Segment, build_chunk_table, reference
+from tests.kernels.accuracy import assert_close
+
+SLOTS = 48
+both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+# (key heads, value heads, key size, value size): each head size on both sides, and counts that are no power of two.
+OTHER_SHAPES = [((3, 3, 64, 256), "float32"), ((1, 3, 256, 64), "bfloat16"), ((1, 2, 128, 128), "float32")]
+
+
+class Inputs(NamedTuple):
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    log_gate: np.ndarray
+    beta: np.ndarray
+    pool: np.ndarray
+
+
+def make_inputs(dtype, tokens=400, shape=(2, 4, 32, 32)):
+    key_heads, value_heads, key_size, value_size = shape
+    rng = np.random.default_rng(0)
+    q, k = rng.normal(size=(2, tokens, key_heads, key_size))
+    q, k = (x / np.linalg.norm(x, axis=2, keepdims=True) for x in (q, k))
+    v = rng.normal(size=(tokens, value_heads, value_size))
+    # The first head remembers for thousands of tokens, so that a wrong initial state cannot fade away unnoticed.
+    log_gate = -rng.random((tokens, value_heads)) * np.geomspace(1e-3, 0.5, value_heads)
+    beta = rng.random((tokens, value_heads))
+    pool = rng.normal(size=(SLOTS, value_heads, key_size, value_size))
+    pool[0] = 0
+    activations = (x.astype(jnp.dtype(dtype)) for x in (q * key_size**-0.5, k, v))
+    return Inputs(*activations, *(x.astype(np.float32) for x in (log_gate, beta, pool)))
+
+
+def poison(inputs, trees):
+    """Put NaN in every row and slot that the segments have no business reading."""
+    rows, read, written = set(), {0}, set()
+    for start, length, read_slot, write_slot in (segment for tree in trees for segment in tree):
+        rows.update(range(start, start + length))
+        read |= {read_slot} - written
+        written.add(write_slot)
+    for array in inputs[:5]:
+        array[sorted(set(range(len(array))) - rows)] = np.nan
+    inputs.pool[sorted(set(range(SLOTS)) - read)] = np.nan
+
+
+def run_scan(inputs, trees, backend):
+    table = build_chunk_table(trees, num_tokens=len(inputs.q), max_segments=40, max_trees=40, num_slots=SLOTS)
+    return gated_delta.scan(*inputs, table, backend=backend)
+
+
+def check_result(result, inputs, trees):
+    out, pool = map(np.asarray, result)
+    expected_out, expected_pool = reference.scan(*inputs, trees)
+    dtype = inputs.v.dtype.name
+    assert (out.dtype, out.shape, pool.dtype) == (inputs.v.dtype, inputs.v.shape, np.float32)
+    untouched = np.ones(SLOTS, bool)
+    for start, length, _, slot in (segment for tree in trees for segment in tree):
+        assert_close(out[start : start + length], expected_out[start : start + length], dtype)
+        assert_close(pool[slot], expected_pool[slot], dtype)
+        untouched[slot] = False
+    np.testing.assert_array_equal(pool[untouched], inputs.pool[untouched])
+
+
+def check_scan(inputs, trees, backend):
+    poison(inputs, trees)
+    check_result(run_scan(inputs, trees, backend), inputs, trees)
+
+
+def check_decode(inputs, slots, backend):
+    trees = [[Segment(row, 1, *pair)] for row, pair in enumerate(slots)]
+    poison(inputs, trees)
+    read_slots, write_slots = np.array(slots + [(0, -1)] * (len(inputs.q) - len(slots)), np.int32).T
+    check_result(gated_delta.decode(*inputs, read_slots, write_slots, backend=backend), inputs, trees)
+
+
+PLANS = {
+    "nothing": [],
+    "whole axis": [[(0, 400, 0, 1)]],
+    "lengths around a chunk": [
+        [(1, 1, 0, 1)], [(2, 63, 2, 2)], [(65, 64, 3, 4)], [(130, 65, 3, 5)], [(195, 32, 6, 6)], [(230, 33, 0, 7)],
+        [(271, 129, 8, 9)],
+    ],
+    "checkpoints": [[(3, 101, 7, 1), (104, 19, 1, 2), (123, 5, 2, 3), (128, 1, 3, 4), (129, 70, 4, 7)]],
+    "three levels": [
+        [(0, 70, 0, 1), (70, 41, 1, 2), (111, 5, 2, 3), (116, 9, 2, 4),
+         (125, 67, 1, 5), (192, 1, 5, 6), (193, 7, 5, 7)],
+        [(399, 1, 8, 9), (300, 20, 0, 10)],
+    ],
+    "a scratch slot written again": [
+        [(0, 9, 0, 1), (9, 4, 1, 2), (13, 6, 1, 3), (19, 66, 4, 1), (85, 3, 1, 5), (88, 8, 1, 1), (96, 2, 1, 1)]
+    ],
+    "more trees than lanes": [[(7 * n, 1 + n % 7, 47 * (n % 2), n + 1)] for n in range(40)],
+}  # fmt: skip
+
+
+def plan(name):
+    return [[Segment(*fields) for fields in tree] for tree in PLANS[name]]
+
+
+@both_dtypes
+@pytest.mark.parametrize("name", PLANS)
+def test_scan(name, dtype, backend):
+    check_scan(make_inputs(dtype), plan(name), backend)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES)
+def test_scan_at_other_head_shapes(shape, dtype, backend):
+    check_scan(make_inputs(dtype, 90, shape), [[Segment(2, 70, 1, 2), Segment(81, 9, 1, 3)]], backend)
+
+
+def test_scan_of_a_single_token(backend):
+    check_scan(make_inputs("float32", tokens=1), [[Segment(0, 1, 1, 2)]], backend)
+
+
+def test_nan_in_a_segment_stays_there(backend):
+    inputs = make_inputs("float32")
+    trees = [[Segment(10 * n, 10, 0, n + 1)] for n in range(40)]
+    for array in inputs[:5]:
+        array[:160] = array[170:390] = np.nan
+    out, pool = map(np.asarray, run_scan(inputs, trees, backend))
+    expected_out, expected_pool = reference.scan(*inputs, trees)
+    assert_close(out[np.r_[160:170, 390:400]], expected_out[np.r_[160:170, 390:400]], "float32")
+    assert_close(pool[[17, 40]], expected_pool[[17, 40]], "float32")
+
+
+@both_dtypes
+def test_scan_of_one_key_repeated(dtype, backend):
+    inputs = make_inputs(dtype, 8000, (1, 2, 32, 32))
+    inputs.k[:] = inputs.k[0]
+    inputs.log_gate[:] = 0, -1e-3
+    inputs.beta[:] = 1, 0.9
+    check_scan(inputs, [[Segment(0, 8000, 0, 1)]], backend)
+
+
+@both_dtypes
+@pytest.mark.parametrize("strong", [-30, -1e4, -np.inf])
+def test_scan_with_strong_decay(strong, dtype, backend):
+    """One head forgets at every token. The others have weak gates after strong ones, within a chunk."""
+    inputs = make_inputs(dtype)
+    inputs.log_gate[:, 3] = strong
+    inputs.log_gate[np.arange(400) % 50 < 20] = strong
+    check_scan(inputs, [[Segment(0, 399, 1, 2)]], backend)
+
+
+DECODE_SLOTS = {
+    "nothing": [],
+    "in place, from a shared snapshot, from zero": [(1, 1), (2, 3), (2, 4), (0, 5), (SLOTS - 2, SLOTS - 2)],
+    "no padding": [(n + 1, n + 1) for n in range(37)],
+}
+
+
+@both_dtypes
+@pytest.mark.parametrize("name", DECODE_SLOTS)
+def test_decode(name, dtype, backend):
+    check_decode(make_inputs(dtype, 37), DECODE_SLOTS[name], backend)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES)
+def test_decode_at_other_head_shapes(shape, dtype, backend):
+    check_decode(make_inputs(dtype, 3, shape), [(1, 1), (2, 3)], backend)
+
+
+def test_references_agree_with_a_case_worked_out_on_paper():
+    one = np.ones((2, 1, 1))
+    v, half = np.reshape([4.0, 8.0], (2, 1, 1)), np.full((2, 1), 0.5)
+    pool = np.reshape([0.0, 4.0, 0.0], (3, 1, 1, 1))
+    # 4 decays to 2 and moves halfway to 4, giving 3; that decays to 1.5 and moves halfway to 8.
+    out, after = reference.scan(2 * one, one, v, np.log(half), half, pool, [[Segment(0, 2, 1, 2)]])
+    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [6, 9.5, 0, 4, 4.75])
+    out, after = reference.decode(2 * one, one, v, np.log(half), half, pool, np.array([1, 0]), np.array([2, -1]))
+    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [6, np.nan, 0, 4, 3])

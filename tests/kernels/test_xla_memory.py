@@ -1,0 +1,37 @@
+"""The XLA versions update pools in place and keep no temporary that grows with a pool or a table."""
+
+import math
+from functools import partial
+
+import jax
+import pytest
+
+from pallas_kernels import gated_delta
+from tests.kernels.shapes import MODELS, ROWS, operations
+
+# Above the activations of 2,048 tokens, and below a quarter of any pool here.
+MAX_TEMPORARY_BYTES = 96 * 2**20
+SHAPE = MODELS["0.8B"]._replace(slots=1024, pages=2**19)
+
+
+def memory(function, args, **jit_options):
+    return jax.jit(function, **jit_options).lower(*args).compile().memory_analysis()
+
+
+def test_decode_then_scan_updates_the_pool_in_place():
+    def mixed_step(q, k, v, log_gate, beta, pool, table, read_slots, write_slots):
+        first_rows = (x[:ROWS] for x in (q, k, v, log_gate, beta))
+        decoded, pool = gated_delta.decode(*first_rows, pool, read_slots, write_slots, backend="xla")
+        return decoded, *gated_delta.scan(q, k, v, log_gate, beta, pool, table, backend="xla")
+
+    ops = operations(SHAPE, "bfloat16")
+    _, args, pool = ops["scan"]
+    analysis = memory(mixed_step, (*args, *ops["delta_decode"][1][-2:]), donate_argnums=pool)
+    assert analysis.alias_size_in_bytes == 4 * math.prod(args[pool].shape)
+    assert analysis.temp_size_in_bytes < MAX_TEMPORARY_BYTES
+
+
+@pytest.mark.parametrize("name", ["prefill", "attention_decode"])
+def test_attention_neither_copies_nor_converts_its_pools(name):
+    function, args, _ = operations(SHAPE, "bfloat16")[name]
+    assert memory(partial(function, backend="xla"), args).temp_size_in_bytes < MAX_TEMPORARY_BYTES
