@@ -79,7 +79,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput]:
-        """Growing outputs for one prompt or conversation. It runs while the iterator is read; closing that aborts it."""
+        """Growing outputs for a prompt or a conversation. Reading the iterator runs it, and closing aborts it."""
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
             options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
             return self._stream(self._factory.from_chat(prompt, sampling_params, **options))

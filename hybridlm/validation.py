@@ -3,6 +3,7 @@
 import reprlib
 import sys
 from numbers import Integral, Real
+from typing import Any
 
 
 def integer(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
@@ -15,9 +16,10 @@ def integer(name: str, value: object, minimum: int, maximum: int | None = None) 
 
 
 def number(
-    name: str, value: object, *, above: float | None = None, at_least: float | None = None, at_most: float | None = None
+    name: str, value: Any, *, above: float | None = None, at_least: float | None = None, at_most: float | None = None
 ) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if is_real and abs(value) <= sys.float_info.max:
         result = float(value)
         if (
             (above is None or result > above)

@@ -107,7 +107,7 @@ class Programs:
         return jax.jit(function, donate_argnums=0).lower(*arguments)
 
     def _model(self, weights: list[jax.Array]) -> Decoder:
-        return nnx.merge(self._graph, self._structure.unflatten(weights))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
     def _forward(
         self, memory: Memory, weights: list[jax.Array], last_tokens: jax.Array, batch: Batch

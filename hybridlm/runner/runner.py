@@ -8,9 +8,9 @@ import numpy as np
 from hybridlm.models.decoder import Decoder
 from hybridlm.runner.buckets import Buckets, round_up
 from hybridlm.runner.packing import padded
-from hybridlm.runner.programs import ProgramId, Programs
+from hybridlm.runner.programs import Memory, ProgramId, Programs
 from hybridlm.runner.row_settings import RowSettings, Sampling
-from hybridlm.runner.sampler import Samples
+from hybridlm.runner.sampler import SamplerState, Samples
 from hybridlm.scheduler import Limits, Plan, Sequence
 from pallas_kernels import Backend
 
@@ -19,6 +19,9 @@ _SET_SAMPLER_ROW = ProgramId("set_sampler_row", 1)
 
 
 class Runner:
+    memory: Memory
+    _sampler_state: SamplerState
+
     def __init__(self, model: Decoder, limits: Limits, backend: Backend, *, max_logprobs: int, on_gpu: bool) -> None:
         self.programs = Programs(model, limits, backend, max_logprobs)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)

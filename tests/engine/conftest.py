@@ -1,4 +1,4 @@
-"""Engines on a tiny long-memory model. Each compiles for seconds, so the tests share a few and swap their schedulers."""
+"""Engines on a tiny long-memory model. Each compiles for seconds, so tests share a few and swap the scheduler."""
 
 from dataclasses import replace
 from functools import cache

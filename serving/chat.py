@@ -1,0 +1,38 @@
+"""A chat in the terminal."""
+
+import sys
+from contextlib import closing
+
+from hybridlm import LLM, SamplingParams
+
+
+def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, *, thinking: bool) -> None:
+    """Until the input ends. A turn that is interrupted or refused is left out of the history."""
+    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print("Ctrl-C stops an answer. Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            history = [*messages, {"role": "assistant", "content": _answer(llm, messages, params, thinking)}]
+        except KeyboardInterrupt:
+            print("\n[interrupted]", file=sys.stderr)
+        except ValueError as error:
+            print(f"error: {error}", file=sys.stderr)
+
+
+def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams, thinking: bool) -> str:
+    text = ""
+    with closing(llm.stream(messages, params, chat_template_kwargs={"enable_thinking": thinking})) as stream:
+        for result in stream:
+            print(result.outputs[0].text[len(text) :], end="", flush=True)
+            text = result.outputs[0].text
+    print()
+    return text

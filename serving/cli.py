@@ -1,0 +1,62 @@
+"""The `hybridlm` command."""
+
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
+
+from hybridlm import LLM
+from serving.chat import run_chat
+from serving.demo import run_demo
+from serving.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_params
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 if a request failed, 2 for bad input, 130 after Ctrl-C."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except ValueError as error:
+        print(f"hybridlm: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="hybridlm", description="Run hybrid language models, computing shared prefixes once.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo = commands.add_parser("demo", help="ask the embedded model 20 questions, with sharing and without")
+    demo.set_defaults(run=_demo, model="demo")
+    generate = commands.add_parser("generate", help="complete one or more prompts")
+    generate.set_defaults(run=_generate)
+    chat = commands.add_parser("chat", help="chat in the terminal")
+    chat.set_defaults(run=_chat)
+    for command in (generate, chat):
+        command.add_argument("model", metavar="MODEL", help="a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo")
+        add_sampling_flags(command)
+    generate.add_argument("prompts", metavar="PROMPT", nargs="+")
+    chat.add_argument("--system-prompt", metavar="TEXT")
+    chat.add_argument("--thinking", action=BooleanOptionalAction, default=False, help="let the model think first")
+    for command in (demo, generate, chat):
+        add_engine_flags(command)
+        command.set_defaults(enforce_eager=True)  # one short run needs few of the programs
+    return parser
+
+
+def _demo(arguments: Namespace) -> int:
+    run_demo(LLM(**engine_options(arguments)))
+    return 0
+
+
+def _generate(arguments: Namespace) -> int:
+    params = sampling_params(arguments)
+    results = LLM(**engine_options(arguments)).generate(arguments.prompts, params, use_tqdm=sys.stderr.isatty())
+    for result in results:
+        print(result.outputs[0].text)
+    return any(result.outputs[0].finish_reason == "error" for result in results)
+
+
+def _chat(arguments: Namespace) -> int:
+    params = sampling_params(arguments)
+    run_chat(LLM(**engine_options(arguments)), params, arguments.system_prompt, thinking=arguments.thinking)
+    return 0

@@ -1,0 +1,230 @@
+"""The embedded model through `LLM`, the command line and the benchmark, as a user meets them."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from benchmarks import fan_out
+from hybridlm import LLM, SamplingParams
+from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.options import Options
+from serving.cli import main
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
+HELD_OUT = json.loads((ROOT / "tests" / "data" / "demo_held_out.json").read_text())
+MARKER = "<|mamba_checkpoint|>"
+GREEDY = SamplingParams(temperature=0, max_tokens=40)
+NO_THINKING = {"enable_thinking": False}
+KETTLE = "Product: kettle\nColor: red\nMaterial: steel\nPrice: $35\n"
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return LLM("demo", enforce_eager=True)
+
+
+@pytest.fixture
+def llm(demo):
+    demo.reset_prefix_cache()
+    return demo
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def texts(results):
+    return [result.outputs[0].text.strip() for result in results]
+
+
+def test_the_embedded_model_is_at_most_5_mb():
+    assert sum(path.stat().st_size for path in DEMO_FOLDER.iterdir()) <= 5_000_000
+
+
+@pytest.mark.parametrize("form", ["plain", "chat", "thinking"])
+def test_it_answers_95_percent_on_held_out_listings(llm, form):
+    pairs = [(item["listing"], question) for item in HELD_OUT for question in item["questions"]]
+    if form == "plain":
+        results = llm.generate([f"{listing}Question: {question}\nAnswer:" for listing, question in pairs], GREEDY)
+    else:
+        kwargs = {"enable_thinking": form == "thinking"}
+        results = llm.chat(
+            [user(listing + question) for listing, question in pairs], GREEDY, chat_template_kwargs=kwargs
+        )
+    answers = [text.rpartition("</think>")[2].strip() for text in texts(results)]
+    expected = [answer for item in HELD_OUT for answer in item["answers"]]
+    assert sum(map(str.__eq__, answers, expected)) >= 0.95 * len(expected)
+    assert {result.outputs[0].finish_reason for result in results} == {"stop"}
+
+
+def test_it_calls_its_tool(llm):
+    results = llm.chat(
+        user(EXAMPLE["tool_question"]), GREEDY, tools=[EXAMPLE["tool"]], chat_template_kwargs=NO_THINKING
+    )
+    call = r"<tool_call>\n<function=check_stock>\n<parameter=product>\n\w+\n</parameter>\n</function>\n</tool_call>"
+    assert re.fullmatch(call, texts(results)[0])
+
+
+def test_a_marker_leaves_the_tokens_alone_and_serves_later_calls(llm):
+    listing, questions = EXAMPLE["listing"], EXAMPLE["questions"]
+    results = [llm.generate(f"{listing}{MARKER}{question}", GREEDY)[0] for question in questions[:2]]
+    tokenizer = llm.get_tokenizer()
+    assert results[1].prompt_token_ids == tokenizer.encode(listing + questions[1])
+    assert [result.num_cached_tokens for result in results] == [0, len(tokenizer.encode(listing))]
+    assert texts(results) == EXAMPLE["answers"][:2]
+
+
+def test_a_marker_in_a_chat(llm):
+    first, second = (llm.chat(user(f"{KETTLE}{MARKER}{text}"), GREEDY)[0] for text in ("Color?", "What is the price?"))
+    assert first.num_cached_tokens == 0
+    assert llm.get_tokenizer().decode(second.prompt_token_ids[: second.num_cached_tokens]).endswith(KETTLE)
+
+
+def test_with_checkpoints_off_the_marker_is_text():
+    llm = LLM("demo", enable_mamba_checkpoint=False, enforce_eager=True)
+    (result,) = llm.generate(f"a{MARKER}b", SamplingParams(max_tokens=1))
+    assert llm.get_tokenizer().decode(result.prompt_token_ids) == f"a{MARKER}b"
+
+
+def test_a_stream_never_splits_a_character(llm):
+    lead, follow = llm.get_tokenizer().encode("é")
+    # The penalty makes the second byte of the character follow the first.
+    params = SamplingParams(temperature=0, max_tokens=2, logit_bias={lead: 1500, follow: 1000}, repetition_penalty=2)
+    assert [output.outputs[0].text for output in llm.stream("a", params)] == ["", "é"]
+
+
+@pytest.mark.parametrize(("include", "expected"), [(False, "Look up "), (True, "Look up the co")])
+def test_a_stop_string_ends_the_text_and_never_shows_in_a_stream(llm, include, expected):
+    params = SamplingParams(temperature=0, stop=["the co", "never"], include_stop_str_in_output=include)
+    outputs = [output.outputs[0] for output in llm.stream(user(KETTLE + "What is the color?"), params)]
+    assert (outputs[-1].text, outputs[-1].finish_reason, outputs[-1].stop_reason) == (expected, "stop", "the co")
+    assert all(expected.startswith(output.text) for output in outputs)
+
+
+def test_special_tokens_are_skipped_unless_asked_for(llm):
+    bias = {llm.get_tokenizer().convert_tokens_to_ids("<|im_start|>"): 100}
+    params = [SamplingParams(max_tokens=1, logit_bias=bias, skip_special_tokens=skip) for skip in (True, False)]
+    assert texts(llm.generate(["a", "a"], params)) == ["", "<|im_start|>"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("", None, "empty"),
+        ({"prompt_token_ids": [5, 10**6]}, None, "vocabulary"),
+        ({"prompt_token_ids": [5], "checkpoint_positions": [2]}, None, "checkpoint_positions"),
+        pytest.param("word " * 8_000_000, None, "max_model_len", id="40 MB"),
+        ({"prompt_token_ids": [5] * 4096}, None, "max_model_len"),
+        (f"a{MARKER}" * 17, None, "16"),
+        ("a", SamplingParams(logit_bias={10**6: 1}), "logit_bias is outside the vocabulary"),
+        ("a", SamplingParams(stop_token_ids=[10**6]), "stop_token_ids is outside the vocabulary"),
+        ("a", SamplingParams(logprobs=21), "max_logprobs"),
+        ("a", {"temperature": 0}, "must be a SamplingParams"),
+    ],
+)
+def test_bad_input_is_named_before_any_prompt_runs(llm, prompt, params, message):
+    before = llm.stats()
+    with pytest.raises(ValueError, match=f"Prompt 1: .*{message}"):
+        llm.generate(["fine", prompt], [None, params])
+    assert llm.engine.step() == []
+    assert llm.stats() == before
+
+
+def test_one_sampling_params_per_prompt(llm):
+    assert llm.generate([]) == []
+    with pytest.raises(ValueError, match="1 sampling_params for 2 prompts"):
+        llm.generate(["a", "b"], [GREEDY])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"n": 0},
+        {"max_tokens": 0},
+        {"max_tokens": 1.5},
+        {"min_tokens": 17},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "0"},
+        {"top_p": 0},
+        {"top_p": 1.1},
+        {"top_k": -2},
+        {"min_p": 2},
+        {"seed": 2**64},
+        {"presence_penalty": 3},
+        {"frequency_penalty": -3},
+        {"repetition_penalty": 0},
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {1: float("inf")}},
+        {"stop": [""]},
+        {"stop_token_ids": 5},
+        {"logprobs": -1},
+        {"ignore_eos": "yes"},
+        {"structured_outputs": {"regex": "a"}},
+    ],
+    ids=str,
+)
+def test_a_bad_sampling_value_is_named_also_when_set_later(llm, setting):
+    ((name, value),) = setting.items()
+    with pytest.raises(ValueError, match=name):
+        SamplingParams(**setting)
+    params = SamplingParams()
+    setattr(params, name, value)
+    with pytest.raises(ValueError, match=name):
+        llm.generate("a", params)
+
+
+def test_the_demo_command(capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "Qwen/Qwen3.5-0.8B" in out
+    assert all(re.search(rf"\? +{re.escape(answer)}\n", out) for answer in EXAMPLE["answers"])
+    shared, apart = (int(re.search(rf"\n{name} sharing +(\d+)", out)[1]) for name in ("with", "without"))
+    assert apart > 10 * shared
+
+
+def test_the_generate_command(capsys):
+    prompts = [f"{KETTLE}Question: What is the {name}?\nAnswer:" for name in ("color", "price")]
+    assert main(["generate", "demo", *prompts, "--max-tokens", "8", "--no-enable-prefix-caching"]) == 0
+    assert capsys.readouterr().out.split() == ["red", "$35"]
+
+
+def test_the_chat_command_keeps_its_history_and_outlives_a_bad_turn(capsys, monkeypatch):
+    lines = ["What is the color?", "word " * 5000, "", "What is it made of?"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    assert main(["chat", "demo", "--system-prompt", KETTLE]) == 0
+    captured = capsys.readouterr()
+    assert captured.out.split() == ["red", "steel"]
+    assert "max_model_len" in captured.err
+
+
+def test_a_command_reports_bad_input_in_one_line(capsys):
+    assert main(["generate", "demo", "a", "--max-num-seqs", "0"]) == 2
+    assert capsys.readouterr().err == "hybridlm: error: max_num_seqs must be an integer of at least 1, got 0.\n"
+
+
+def test_the_benchmark_at_toy_size(tmp_path):
+    fan_out.main(["--model=demo", "--listing-tokens=50", "--questions=3", "--repeats=1", f"--json={tmp_path}/out.json"])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["with sharing"]["prefill_tokens"] <= 2 * (50 + 3 * 24)
+    assert report["without sharing"]["prefill_tokens"] == 2 * 3 * (50 + 24)
+
+
+def test_the_readme_example_prints_what_it_says():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == re.findall(r"^# (.*)", code, re.M)
+    assert "PyTorch" not in done.stderr
+
+
+def test_the_docs_list_every_option_and_sampling_setting():
+    for page, declared in (("options.md", Options), ("python.md", SamplingParams)):
+        text = (ROOT / "docs" / page).read_text()
+        assert [field.name for field in fields(declared) if f"`{field.name}`" not in text] == []
