@@ -1,0 +1,28 @@
+"""The whole prefill and decode steps, at released sizes and with the pools that each GPU would get."""
+
+import pytest
+
+from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
+from tests.gpu_compile.step_jobs import compile_steps
+
+pytestmark = pytest.mark.gpu_compile
+
+DECODE_KERNELS = {"gated_delta_decode", "paged_attention_decode"}
+PREFILL_KERNELS = {"gated_delta_prepare", "gated_delta_walk", "paged_attention_prefill"}
+
+
+@pytest.mark.parametrize("size", ["0.8B", "9B"])
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, size):
+    report = run_in_subprocess(compile_steps, gpu, size)
+    for kind, expected in (("decode", DECODE_KERNELS), ("prefill", DECODE_KERNELS | PREFILL_KERNELS)):
+        step = report[kind]
+        for kernel in expected:
+            assert any(name.startswith(kernel) for name, _, _ in step["kernels"]), kernel
+        assert max(spill for _, _, spill in step["kernels"]) <= MAX_SPILL_BYTES[gpu], step["kernels"]
+        assert step["aliased"] >= step["donated"]
+        assert step["pool_copies"] == []
+        assert step["temporary"] + report["sample"]["temporary"] <= report["workspace"]
+    # Activations alone can outgrow a small card's pool in prefill. In decode only a copy could.
+    assert report["decode"]["temporary"] < report["smallest_state_or_page_pool"]
+    assert report["sample"]["aliased"] >= report["sample"]["donated"]
