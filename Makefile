@@ -1,0 +1,54 @@
+# Every target makes the environment that it needs, with uv if that is installed and with pip if not.
+
+# The JAX release under test. .ci/run also runs the kernel tests on the newest that pyproject.toml allows.
+JAX ?= 0.11.2
+UV ?= $(shell command -v uv)
+PYTHON ?= $(shell for name in python3 python3.12 python3.13 python3.14; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
+CUDA := $(if $(shell command -v nvidia-smi),cuda)
+DEV := .venv-jax$(JAX)
+comma := ,
+
+# $(call install,ENVIRONMENT,ARGUMENTS)
+ifneq ($(UV),)
+create = $(UV) venv --quiet --allow-existing $(1)
+install = $(UV) pip install --quiet --python $(1) $(2)
+else
+create = $(or $(PYTHON),$(error hybridlm needs Python 3.12 or newer. Install that or uv, or set PYTHON)) -m venv $(1)
+install = $(1)/bin/python -m pip install --quiet $(2)
+endif
+
+.PHONY: demo test test-kernels test-slow lint
+
+demo: .venv/.installed
+	.venv/bin/hybridlm demo
+
+test: $(DEV)/.installed
+	$(DEV)/bin/pytest -n 2 --dist loadfile
+
+test-kernels: $(DEV)/.installed
+	$(DEV)/bin/pytest -n 2 tests/kernels
+
+test-slow: $(DEV)/.installed
+	$(DEV)/bin/pytest -m slow -s
+
+lint: $(DEV)/.installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+.venv/.installed: pyproject.toml
+	$(call create,.venv)
+	$(call install,.venv,-e '.$(if $(CUDA),[cuda])')
+	touch $@
+
+# On Linux the tests compile for GPUs even where there is none, which takes JAX's CUDA plugin and ptxas.
+$(DEV)/.installed: pyproject.toml
+	$(call create,$(DEV))
+	$(call install,$(DEV),-e '.[dev$(if $(CUDA),$(comma)cuda)]' 'jax==$(JAX)')
+ifeq ($(shell uname -s),Linux)
+	$(call install,$(DEV),--no-deps jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX))
+	$(call install,$(DEV),'nvidia-cuda-nvcc>=13.0$(comma)<14')
+endif
+	touch $@
