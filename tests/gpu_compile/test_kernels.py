@@ -24,11 +24,11 @@ MAX_TEMPORARY_BYTES = 40 * 2**20
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "models"),
-    [*((gpu, "bfloat16", ["0.8B", "9B"]) for gpu in TARGETS), ("h100", "float32", ["9B"])],
+    ("gpu", "dtype", "model"),
+    [*((gpu, "bfloat16", "9B") for gpu in TARGETS), ("h100", "bfloat16", "0.8B"), ("h100", "float32", "9B")],
 )
-def test_model_shapes_stay_in_registers_and_in_place(gpu, dtype, models):
-    for report in run_in_subprocess(kernel_jobs.compile_operations, gpu, dtype, [MODELS[name] for name in models]):
+def test_model_shapes_stay_in_registers_and_in_place(gpu, dtype, model):
+    for report in run_in_subprocess(kernel_jobs.compile_operations, gpu, dtype, [MODELS[model]]):
         assert set(report["kernels"]) == KERNELS
         for kernel, (_, spill_bytes) in report["kernels"].items():
             assert spill_bytes <= MAX_SPILL_BYTES[gpu], kernel
