@@ -24,18 +24,29 @@ from hybridlm.inputs.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
-    """`checkpoints` are counts of leading tokens: sorted, distinct, and each from 1 to `len(token_ids)`."""
+    """`checkpoints` are counts of leading tokens: sorted, distinct, and each from 1 to `len(token_ids)`.
+
+    `boundary` counts the leading tokens that the next turn will repeat, from 1 to `len(token_ids) - 1`. It is None
+    without `find_boundary`, and for a prompt of one token.
+    """
 
     token_ids: list[int]
     checkpoints: tuple[int, ...] = ()
     cache_salt: str | None = None
+    boundary: int | None = None
 
 
 class PromptEncoder:
     """Every fault in a prompt is a ValueError. With `marker` None, the marker is ordinary text."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, *, vocab_size: int, max_prompt_tokens: int, marker: str | None
+        self,
+        tokenizer: Tokenizer | None,
+        *,
+        vocab_size: int,
+        max_prompt_tokens: int,
+        marker: str | None,
+        find_boundary: bool = False,
     ) -> None:
         if marker is not None and not (isinstance(marker, str) and marker):
             raise ValueError(f"mamba_checkpoint_token must be a non-empty string, not {describe(marker)}.")
