@@ -1,0 +1,193 @@
+"""ReplaySSM decode in Pallas, in float32. A program owns one value head and block of columns of a state.
+
+Programs share ring entries: a key belongs to a group of value heads, and a log gate to all column blocks of a head.
+A step reads only entries before `count` and writes only entry `count`, whose shared parts have one writer each.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import triton
+from pallas_kernels.gated_delta.replay.ring import Ring
+from pallas_kernels.triton import Ref
+
+# 32 float32 columns are one 128-byte line of each state row.
+_COLUMNS = 32
+# The ring is read in blocks, so that registers do not grow with its length.
+_ENTRIES = triton.MIN_DOT_SIZE
+# With heads and column blocks this fills a GPU several times over.
+_MAX_ROW_PROGRAMS = 32
+
+
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_gate: jax.Array,
+    beta: jax.Array,
+    pool: jax.Array,
+    ring: Ring,
+    slots: jax.Array,
+    rows: jax.Array,
+    counts: jax.Array,
+    *,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array, Ring]:
+    """q, k [R, Hk, Dk]; v [R, Hv, Dv]; log_gate, beta [R, Hv]; slots, rows, counts [R] -> [R, Hv, Dv], pool, ring."""
+    requests, heads, value_size = v.shape
+    live = jnp.sum(slots >= 0, keepdims=True)
+    in_place = (pool, *ring)
+    out, pool, *arrays = triton.launch(
+        partial(_decode, interpret=interpret),
+        name="gated_delta_replay_decode",
+        grid=(value_size // _COLUMNS, heads, min(requests, _MAX_ROW_PROGRAMS)),
+        outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, *in_place)],
+        aliases={index: index + 1 for index in range(len(in_place))},
+        warps=_warps(pool),
+        interpret=interpret,
+    )(in_place, live, slots, rows, counts, q, k, v, log_gate, beta)
+    return out, pool, Ring(*arrays)
+
+
+def flush(
+    pool: jax.Array,
+    ring: Ring,
+    row: jax.Array,
+    count: jax.Array,
+    read_slot: jax.Array,
+    write_slot: jax.Array,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """pool [slots, Hv, Dk, Dv] and four scalars -> pool."""
+    (pool,) = triton.launch(
+        partial(_flush, interpret=interpret),
+        name="gated_delta_replay_flush",
+        grid=(pool.shape[3] // _COLUMNS, pool.shape[1]),
+        outputs=[jax.ShapeDtypeStruct(pool.shape, pool.dtype)],
+        aliases={0: 0},
+        warps=_warps(pool),
+        interpret=interpret,
+    )(pool, ring, jnp.stack([row, count, read_slot, write_slot]))
+    return pool
+
+
+def _warps(pool: jax.Array) -> int:
+    return 4 if pool.shape[2] <= 128 else 8
+
+
+def _decode(
+    _aliased: tuple[Ref, ...],
+    live_ref: Ref,
+    slots_ref: Ref,
+    rows_ref: Ref,
+    counts_ref: Ref,
+    q_ref: Ref,
+    k_ref: Ref,
+    v_ref: Ref,
+    log_gate_ref: Ref,
+    beta_ref: Ref,
+    out_ref: Ref,
+    pool_ref: Ref,
+    *ring_refs: Ref,
+    interpret: bool,
+) -> None:
+    """One value head and block of state columns, [Dk, 32], of some requests."""
+    ring = Ring(*ring_refs)
+    column_block, head = pl.program_id(0), pl.program_id(1)
+    own = pl.ds(column_block * _COLUMNS, _COLUMNS)
+    group = v_ref.shape[1] // k_ref.shape[1]
+    key_head = lax.div(head, group)
+
+    def advance(index: jax.Array) -> None:
+        slot, row, count = slots_ref[index], rows_ref[index], counts_ref[index]
+        q, k = (ref[index, key_head, :].astype(jnp.float32) for ref in (q_ref, k_ref))
+        log_gate = log_gate_ref[index, head]
+        gate = jnp.exp(log_gate)
+        base = pool_ref[slot, head, :, own]
+
+        def recall_block(
+            recalled: list[jax.Array], kept: jax.Array, keys: jax.Array, updates: jax.Array
+        ) -> list[jax.Array]:
+            return [
+                kept * total + ((keys * probe[None, :]).sum(axis=1)[:, None] * updates).sum(axis=0)
+                for probe, total in zip((q, k), recalled, strict=True)
+            ]
+
+        from_base = [(probe[:, None] * base).sum(axis=0) for probe in (q, k)]
+        for_q, for_k = _fold(ring, row, count, head, own, recall_block, from_base)
+        update = beta_ref[index, head] * (v_ref[index, head, own].astype(jnp.float32) - gate * for_k)
+        out_ref[index, head, own] = (gate * for_q + (q * k).sum() * update).astype(out_ref.dtype)
+
+        @pl.when(count + 1 < ring.length)
+        def _append() -> None:
+            ring.updates[row, head, count, own] = update
+
+            @pl.when(column_block == 0)
+            def _once_per_head() -> None:
+                ring.log_gates[row, head, count] = log_gate
+
+            @pl.when((column_block == 0) & (head == key_head * group))
+            def _once_per_key_head() -> None:
+                ring.keys[row, key_head, count, :] = k.astype(ring.keys.dtype)
+
+        @pl.when(count + 1 == ring.length)
+        def _write_state() -> None:
+            state = gate * _fold(ring, row, count, head, own, _apply_block, base) + k[:, None] * update[None, :]
+            # Every thread must have finished reading the slot.
+            triton.barrier(interpret=interpret)
+            pool_ref[slot, head, :, own] = state
+
+    triton.for_each_item(live_ref[0], advance, axis=2)
+
+
+def _flush(_aliased_pool: Ref, ring: Ring, indices_ref: Ref, pool_ref: Ref, *, interpret: bool) -> None:
+    """One value head and block of state columns, [Dk, 32]."""
+    own, head = pl.ds(pl.program_id(0) * _COLUMNS, _COLUMNS), pl.program_id(1)
+    row, count, read_slot, write_slot = (indices_ref[position] for position in range(4))
+    state = _fold(ring, row, count, head, own, _apply_block, pool_ref[read_slot, head, :, own])
+    # The two slots may be the same, so every thread must have finished reading.
+    triton.barrier(interpret=interpret)
+    pool_ref[write_slot, head, :, own] = state
+
+
+def _apply_block(state: jax.Array, kept: jax.Array, keys: jax.Array, updates: jax.Array) -> jax.Array:
+    return kept * state + triton.dot(keys, updates, transpose_a=True)
+
+
+def _fold[T](
+    ring: Ring,
+    row: jax.Array,
+    count: jax.Array,
+    head: jax.Array,
+    columns: pl.Slice,
+    combine: Callable[[T, jax.Array, jax.Array, jax.Array], T],
+    initial: T,
+) -> T:
+    """Call `combine(value, kept, keys, updates)` for each block of live entries, oldest first.
+
+    A block takes a state S to kept * S + keys^T updates, with keys [16, Dk] and updates [16, 32] in float32. Dead
+    entries are not read, and count as zeros.
+    """
+    key_head = lax.div(head, ring.updates.shape[1] // ring.keys.shape[1])
+
+    def fold_block(block: jax.Array | int, value: T) -> T:
+        entries, position = pl.ds(block * _ENTRIES, _ENTRIES), jnp.arange(_ENTRIES)
+        live = block * _ENTRIES + position < count
+        log_gates = triton.load(ring.log_gates, (row, head, entries), live)
+        keys = triton.load(ring.keys, (row, key_head, entries), live[:, None]).astype(jnp.float32)
+        updates = triton.load(ring.updates, (row, head, entries, columns), live[:, None])
+        # The gates after each entry are summed by themselves: a difference of two running sums would lose a weak gate
+        # that follows strong ones.
+        after = jnp.where(position[None, :] > position[:, None], log_gates[None, :], 0.0).sum(axis=1)
+        return combine(value, jnp.exp(log_gates.sum()), keys, jnp.exp(after)[:, None] * updates)
+
+    if ring.length <= _ENTRIES:
+        # Outside a loop, the ring's loads need not wait for the state's.
+        return fold_block(0, initial)
+    return lax.fori_loop(0, triton.ceil_div(count, _ENTRIES), fold_block, initial)

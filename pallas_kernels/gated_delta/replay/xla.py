@@ -1,0 +1,73 @@
+"""ReplaySSM decode in plain JAX and float32: one loop over the live requests, and one over those with a full ring."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.gated_delta.replay.ring import Ring
+from pallas_kernels.gated_delta.xla import _at, _einsum, _put
+
+
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_gate: jax.Array,
+    beta: jax.Array,
+    pool: jax.Array,
+    ring: Ring,
+    slots: jax.Array,
+    rows: jax.Array,
+    counts: jax.Array,
+) -> tuple[jax.Array, jax.Array, Ring]:
+    """Shapes as in `replay.decode`."""
+    group = v.shape[1] // k.shape[1]
+    q_and_k = jnp.stack([q, k], axis=2).astype(jnp.float32)
+    values = v.astype(jnp.float32)
+
+    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array, Ring]) -> tuple[jax.Array, jax.Array, Ring]:
+        out, pool, ring = carry
+        slot, row, count = (_at(x, index) for x in (slots, rows, counts))
+        # XLA copies an array unless each read is ordered against each write by a flow of data. So the key and the
+        # gate are written before the ring is read, and the update, which is computed from that read, after it.
+        ring = ring._replace(
+            keys=_append(ring.keys, row, count, _at(k, index)),
+            log_gates=_append(ring.log_gates, row, count, _at(log_gate, index)),
+        )
+        kept, keys, updates = _pending(ring, row, gates=count + 1, entries=count)
+        both = _at(q_and_k, index).repeat(group, axis=0)
+        recalled = kept * _einsum("hik,hkv->hiv", both, _at(pool, slot))
+        recalled += _einsum("hij,hjv->hiv", _einsum("hik,hjk->hij", both, keys), updates)
+        update = _at(beta, index)[:, None] * (_at(values, index) - recalled[:, 1])
+        result = recalled[:, 0] + (both[:, 0] * both[:, 1]).sum(axis=1, keepdims=True) * update
+        ring = ring._replace(updates=_append(ring.updates, row, count, update))
+        due = (count + 1 == ring.length).astype(jnp.int32)
+        pool = lax.fori_loop(0, due, lambda _, pool: flush(pool, ring, row, count + 1, slot, slot), pool)
+        return _put(out, index, result), pool, ring
+
+    out, pool, ring = lax.fori_loop(0, jnp.sum(slots >= 0), step, (jnp.zeros_like(values), pool, ring))
+    return out.astype(v.dtype), pool, ring
+
+
+def flush(
+    pool: jax.Array, ring: Ring, row: jax.Array, count: jax.Array, read_slot: jax.Array, write_slot: jax.Array
+) -> jax.Array:
+    """Shapes as in `replay.flush`."""
+    kept, keys, updates = _pending(ring, row, gates=count, entries=count)
+    return _put(pool, write_slot, kept * _at(pool, read_slot) + _einsum("hjk,hjv->hkv", keys, updates))
+
+
+def _pending(ring: Ring, row: jax.Array, *, gates: jax.Array, entries: jax.Array) -> tuple[jax.Array, ...]:
+    """kept [Hv, 1, 1], keys [Hv, length, Dk], updates [Hv, length, Dv]: the true state is kept S + keys^T updates."""
+    live = np.arange(ring.length) < entries
+    log_gates = jnp.where(np.arange(ring.length) < gates, _at(ring.log_gates, row), 0)
+    later = np.triu(np.ones((ring.length + 1, ring.length), bool))
+    decay = jnp.exp(jnp.where(later, log_gates[:, None, :], 0).sum(axis=2, keepdims=True))
+    keys, updates = (jnp.where(live[:, None], _at(x, row), 0).astype(jnp.float32) for x in (ring.keys, ring.updates))
+    return decay[:, :1], keys.repeat(len(updates) // len(keys), axis=0), decay[:, 1:] * updates
+
+
+def _append(array: jax.Array, row: jax.Array, count: jax.Array, entry: jax.Array) -> jax.Array:
+    start = (row, 0, count, 0)[: array.ndim]
+    return lax.dynamic_update_slice(array, entry[None, :, None], start, allow_negative_indices=False)
