@@ -14,7 +14,7 @@ from typing import Any
 
 from hybridlm.inputs.chat import Chat
 from hybridlm.inputs.marker import Marker, check_marker_count
-from hybridlm.inputs.text import TextEncoder
+from hybridlm.inputs.text import EncodedText, TextEncoder
 from hybridlm.inputs.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ class _Site:
 
 def encode_marked_chat(
     chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker
-) -> tuple[list[int], list[int]]:
-    """The token ids of the chat without its markers, and their checkpoints."""
+) -> tuple[EncodedText, list[int]]:
+    """The chat's text and tokens without its markers, and their checkpoints."""
     chat, sites = _strip(chat, marker)
     _check_excerpt(chat, tokenizer, encoder, marker)
     rendered = chat.render(tokenizer)
@@ -51,7 +51,7 @@ def encode_marked_chat(
         ]
         check_marker_count(len(offsets))
     marker.check_splices(text, offsets)
-    return encoded.token_ids, encoded.tokens_before(offsets)
+    return encoded, encoded.tokens_before(offsets)
 
 
 def _strip(chat: Chat, marker: Marker) -> tuple[Chat, list[_Site]]:

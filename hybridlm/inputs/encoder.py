@@ -1,9 +1,10 @@
 """Turns a prompt or a chat into token ids and checkpoints, or refuses it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hybridlm.inputs.boundary import BoundaryFinder
 from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.chat_markers import encode_marked_chat
 from hybridlm.inputs.errors import describe, too_long
@@ -60,6 +61,7 @@ class PromptEncoder:
         if tokenizer is not None:
             self._text = TextEncoder(tokenizer, max_prompt_tokens)
             self._token_markers = TokenMarkers(tokenizer, self._text, self._marker)
+        self._boundaries = BoundaryFinder(tokenizer, self._marker) if find_boundary else None
 
     def encode(self, prompt: Prompt) -> TokenizedPrompt:
         fields = read_fields(prompt)
@@ -69,7 +71,10 @@ class PromptEncoder:
             token_ids, checkpoints = self._from_ids(fields["prompt_token_ids"], positions)
         else:
             token_ids, checkpoints = self._from_text(fields["prompt"], positions)
-        return self._finish(token_ids, checkpoints, fields.get("cache_salt"))
+        result = self._finish(token_ids, checkpoints, fields.get("cache_salt"))
+        if self._boundaries is None:
+            return result
+        return replace(result, boundary=self._boundaries.in_ids(token_ids))
 
     def encode_chat(
         self,
@@ -94,8 +99,11 @@ class PromptEncoder:
             continue_final_message=continue_final_message,
             max_tokens=self._max_tokens,
         )
-        token_ids, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
-        return self._finish(token_ids, checkpoints, cache_salt)
+        encoded, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
+        result = self._finish(encoded.token_ids, checkpoints, cache_salt)
+        if self._boundaries is None:
+            return result
+        return replace(result, boundary=self._boundaries.in_chat(chat, encoded, tokenizer))
 
     def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
         _, encoder = self._require_tokenizer()

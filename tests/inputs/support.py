@@ -50,9 +50,10 @@ def long_token_tokenizer():
     return long
 
 
-def make_encoder(tokenizer=None, *, limit=4095, marker=M):
+def make_encoder(tokenizer=None, *, limit=4095, marker=M, **options):
     tokenizer = tokenizer or demo_tokenizer()
-    return PromptEncoder(tokenizer, vocab_size=len(tokenizer) + SPARE_ROWS, max_prompt_tokens=limit, marker=marker)
+    vocab_size = len(tokenizer) + SPARE_ROWS
+    return PromptEncoder(tokenizer, vocab_size=vocab_size, max_prompt_tokens=limit, marker=marker, **options)
 
 
 def ids_of(text, tokenizer=None):
