@@ -109,16 +109,16 @@ def _decode(
         q, k = (ref[index, key_head, :].astype(jnp.float32) for ref in (q_ref, k_ref))
         log_gate = log_gate_ref[index, head]
         gate = jnp.exp(log_gate)
-        base = pool_ref[slot, head, :, own]
 
         def recall_block(
-            recalled: list[jax.Array], kept: jax.Array, keys: jax.Array, updates: jax.Array
+            totals: list[jax.Array], kept: jax.Array, keys: jax.Array, updates: jax.Array
         ) -> list[jax.Array]:
             return [
                 kept * total + ((keys * probe[None, :]).sum(axis=1)[:, None] * updates).sum(axis=0)
-                for probe, total in zip((q, k), recalled, strict=True)
+                for probe, total in zip((q, k), totals, strict=True)
             ]
 
+        base = pool_ref[slot, head, :, own]
         from_base = [(probe[:, None] * base).sum(axis=0) for probe in (q, k)]
         for_q, for_k = _fold(ring, row, count, head, own, recall_block, from_base)
         update = beta_ref[index, head] * (v_ref[index, head, own].astype(jnp.float32) - gate * for_k)
@@ -138,7 +138,9 @@ def _decode(
 
         @pl.when(count + 1 == ring.length)
         def _write_state() -> None:
-            state = gate * _fold(ring, row, count, head, own, _apply_block, base) + k[:, None] * update[None, :]
+            # Read again, from cache: holding the state would cost registers at every step.
+            state = _fold(ring, row, count, head, own, _apply_block, pool_ref[slot, head, :, own])
+            state = gate * state + k[:, None] * update[None, :]
             # Every thread must have finished reading the slot.
             triton.barrier(interpret=interpret)
             pool_ref[slot, head, :, own] = state
@@ -176,7 +178,7 @@ def _fold[T](
     """
     key_head = lax.div(head, ring.updates.shape[1] // ring.keys.shape[1])
 
-    def fold_block(block: jax.Array | int, value: T) -> T:
+    def fold_block(block: jax.Array, value: T) -> T:
         entries, position = pl.ds(block * _ENTRIES, _ENTRIES), jnp.arange(_ENTRIES)
         live = block * _ENTRIES + position < count
         log_gates = triton.load(ring.log_gates, (row, head, entries), live)
@@ -187,7 +189,4 @@ def _fold[T](
         after = jnp.where(position[None, :] > position[:, None], log_gates[None, :], 0.0).sum(axis=1)
         return combine(value, jnp.exp(log_gates.sum()), keys, jnp.exp(after)[:, None] * updates)
 
-    if ring.length <= _ENTRIES:
-        # Outside a loop, the ring's loads need not wait for the state's.
-        return fold_block(0, initial)
     return lax.fori_loop(0, triton.ceil_div(count, _ENTRIES), fold_block, initial)
