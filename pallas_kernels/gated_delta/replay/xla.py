@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.gated_delta.replay.ring import Ring
 from pallas_kernels.gated_delta.xla import _at, _einsum, _put
@@ -82,8 +83,13 @@ def _pending(ring: Ring, row: jax.Array, *, gates: jax.Array, entries: jax.Array
     spans = (position >= np.arange(ring.length + 1)[:, None]) & (position < gates)
     decay = jnp.exp(jnp.where(spans, _at(ring.log_gates, row)[:, None, :], 0).sum(axis=2))[:, :, None]
     live = position[:, None] < entries
-    keys, updates = (jnp.where(live, _at(x, row).astype(jnp.float32), 0) for x in (ring.keys, ring.updates))
+    keys, updates = (jnp.where(live, _row_major(_at(x, row)).astype(jnp.float32), 0) for x in (ring.keys, ring.updates))
     return decay[:, :1], keys.repeat(len(updates) // len(keys), axis=0), decay[:, 1:] * updates
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    """On a GPU, XLA would otherwise transpose the whole ring into the layout that suits a product with one row."""
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
 
 def _append(array: jax.Array, row: jax.Array, count: jax.Array, entry: jax.Array) -> jax.Array:

@@ -1,0 +1,41 @@
+"""ReplaySSM decode compiles for real GPUs, within its registers, and updates pool and ring in place."""
+
+import pytest
+
+from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
+from tests.gpu_compile.replay_jobs import compile_replay
+from tests.gpu_compile.test_kernels import LARGEST_HEADS, OTHER_SHAPES
+from tests.kernels.shapes import MODELS
+
+pytestmark = pytest.mark.gpu_compile
+
+KERNELS = {"gated_delta_replay_decode", "gated_delta_replay_flush"}
+
+
+def assert_in_place(report, max_temporary_mib):
+    for name, memory in report["memory"].items():
+        assert (memory["not aliased"], memory["copies"]) == (0, []), name
+        assert memory["temporary"] < max_temporary_mib * 2**20, name
+
+
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_model_shapes_stay_in_registers_and_in_place(gpu):
+    cases = [(MODELS["0.8B"], "bfloat16", 16), (MODELS["9B"], "bfloat16", 16), (MODELS["9B"], "float32", 64)]
+    for report in run_in_subprocess(compile_replay, gpu, "pallas", ["decode", "flush"], cases):
+        assert set(report["kernels"]) == KERNELS
+        for kernel, (_, spill_bytes) in report["kernels"].items():
+            assert spill_bytes <= MAX_SPILL_BYTES[gpu], kernel
+        assert_in_place(report, max_temporary_mib=12)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+def test_a_scan_may_follow_on_the_same_pool(backend):
+    cases = [(MODELS["0.8B"], "bfloat16", 16)]
+    (report,) = run_in_subprocess(compile_replay, "h100", backend, ["decode then scan"], cases)
+    assert_in_place(report, max_temporary_mib=96)
+
+
+def test_other_head_sizes_and_lengths_compile():
+    cases = list(zip([*OTHER_SHAPES, LARGEST_HEADS], ["bfloat16", "float32"] * 2, [1, 5, 19, 64], strict=True))
+    for report in run_in_subprocess(compile_replay, "l40s", "pallas", ["decode", "flush"], cases):
+        assert set(report["kernels"]) == KERNELS

@@ -1,0 +1,49 @@
+"""Programs around ReplaySSM decode with abstract arguments, for the tests that compile without running."""
+
+import math
+import re
+
+import jax
+
+from pallas_kernels import gated_delta
+from pallas_kernels.gated_delta import replay
+from tests.kernels.shapes import ROWS, operations
+
+
+def programs(shape, dtype, length, backend):
+    """For each program: the function and its arguments. The first two are the pool and the ring, to be donated."""
+    _, (*tokens, pool, table), _ = operations(shape, dtype)["scan"]
+    ring = jax.eval_shape(lambda: replay.empty_ring(ROWS, length, *shape[:4], dtype))
+    per_row, scalars = [jax.ShapeDtypeStruct((ROWS,), "int32")] * 3, [jax.ShapeDtypeStruct((), "int32")] * 4
+
+    def decode(pool, ring, tokens, per_row):
+        out, pool, ring = replay.decode(*(x[:ROWS] for x in tokens), pool, ring, *per_row, backend=backend)
+        return pool, ring, out
+
+    def flush(pool, ring, scalars):
+        return replay.flush(pool, ring, *scalars, backend=backend), ring
+
+    def mixed(pool, ring, tokens, per_row, table):
+        pool, ring, decoded = decode(pool, ring, tokens, per_row)
+        scanned, pool = gated_delta.scan(*tokens, pool, table, backend=backend)
+        return pool, ring, decoded, scanned
+
+    return {
+        "decode": (decode, (pool, ring, tokens, per_row)),
+        "flush": (flush, (pool, ring, scalars)),
+        "decode then scan": (mixed, (pool, ring, tokens, per_row, table)),
+    }
+
+
+def memory_report(program, args):
+    """The bytes of pool and ring that are not updated in place, the copies of them, and the temporary bytes."""
+    arrays = jax.tree.leaves(args[:2])
+    analysis = program.memory_analysis()
+    sizes = {",".join(map(str, array.shape)) for array in arrays}
+    # A change of layout or dtype is a copy too.
+    moved = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|copy-start|transpose|convert)\(", program.as_text())
+    return {
+        "not aliased": sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays) - analysis.alias_size_in_bytes,
+        "copies": [size for size in moved if size in sizes],
+        "temporary": analysis.temp_size_in_bytes,
+    }
