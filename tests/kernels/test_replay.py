@@ -23,7 +23,7 @@ def assert_same_bits(actual, expected):
 
 
 class Batch:
-    """Requests that decode together, beside their states in float64. Whatever must not be read holds NaN."""
+    """Requests that decode together, beside their states in float64. Dead ring entries hold NaN."""
 
     def __init__(self, backend, dtype, length, steps, *, requests=3, padding=1, shape=SHAPE):
         self.backend, self.dtype, self.length, self.width = backend, dtype, length, requests + padding
@@ -32,7 +32,6 @@ class Batch:
         self.slots, self.rows = np.arange(requests, 0, -1), np.roll(np.arange(1, requests + 1), 1)
         self.counts = np.zeros(requests, int)
         self.pool = self.inputs.pool[: requests + 2].copy()
-        self.pool[[0, -1]] = np.nan
         self.expected = self.pool.astype(np.float64)
         self.ring = jax.tree.map(np.array, replay.empty_ring(requests + 2, length, *shape, dtype))
         self.steps = iter(range(steps))
@@ -48,7 +47,7 @@ class Batch:
         first = next(self.steps) * self.width
         tokens = [x[first : first + self.width].copy() for x in self.inputs[:5]]
         for array in tokens:
-            array[live:] = np.nan
+            array[live:] = np.inf  # unlike NaN, it shows if written over a dead entry
         slots, rows, counts = indices = np.array([[-1], [1], [self.length - 1]], np.int32).repeat(self.width, axis=1)
         indices[:, :live] = self.slots[:live], self.rows[:live], self.counts[:live]
         self.poison_dead_entries()
@@ -79,6 +78,8 @@ class Batch:
     def flush(self, request, write_slot):
         slot = self.slots[request]
         self.poison_dead_entries()
+        if write_slot != slot:
+            self.pool[write_slot] = np.nan
         indices = np.array([self.rows[request], self.counts[request], slot, write_slot], np.int32)
         pool = np.array(replay.flush(self.pool, self.ring, *indices, backend=self.backend))
         assert_close(pool[write_slot], self.expected[slot], "float32")
