@@ -27,7 +27,8 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._loop, self._factory, self._tokenizer = start(Options.from_keywords({"model": model, **options}))
+        checked = Options.from_keywords({"model": model, **options})
+        self._loop, self._factory, self._saver, self._tokenizer = start(checked)
         self.engine = Engine(self._loop, self._factory)
 
     def generate(
@@ -96,8 +97,16 @@ class LLM:
         return self._tokenizer
 
     def reset_prefix_cache(self) -> None:
-        """Drop every cached prefix. Open requests go on."""
+        """Drop every cached prefix, on every tier. Open requests go on."""
         self._loop.reset_prefix_cache()
+
+    def save_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        """Write every cached prefix to a folder. An earlier save there is replaced only once this one is whole."""
+        self._saver.save(path)
+
+    def load_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        """Add a saved cache to this one. A save that is damaged, or of other weights or dtype, changes nothing."""
+        self._saver.load(path)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         try:

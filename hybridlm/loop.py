@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from hybridlm.cache import PrefixCache
 from hybridlm.interrupts import deferred_interrupt
 from hybridlm.outputs import Stats
 from hybridlm.request import Completion, Request
@@ -36,7 +37,7 @@ class Loop:
         self._abandoned: list[Request] = []
         self._in_flight: _Step | None = None
         self._lock = threading.RLock()
-        self._changing = False
+        self._busy = 0  # how many changes and pauses this thread is inside
         self._cached_tokens = 0  # of the finished requests
         self._generated_tokens = 0
 
@@ -54,16 +55,15 @@ class Loop:
         with self._lock:
             self._abandoned += requests
             # The garbage collector can close a stream in the middle of a step. That step's end then does the work.
-            if not self._changing:
+            if not self._busy:
                 with self._change():
                     pass
 
     def step(self) -> None:
         with self._change():
-            previous, self._in_flight = self._in_flight, None
-            if plan := self.scheduler.schedule():
-                samples = self.runner.dispatch(plan, lambda sequence: self._completions[sequence].sampling)
-                self._in_flight = _Step(plan.sampled, samples)
+            plan = self.scheduler.schedule()
+            samples = self.runner.dispatch(plan, lambda sequence: self._completions[sequence].sampling)
+            previous, self._in_flight = self._in_flight, _Step(plan.sampled, samples) if plan else None
             if previous is not None:
                 self._take_in(previous)
 
@@ -84,22 +84,40 @@ class Loop:
                 **asdict(self.scheduler.counters),
                 cached_tokens=self._cached_tokens + sum(request.num_cached_tokens for request in unfinished),
                 generated_tokens=self._generated_tokens,
-                host_loads=0,
+                host_bytes_used=cache.host.bytes_used,
                 compilations=self.runner.programs.num_compiled,
                 kv_tokens_used=cache.pages.capacity - cache.pages.num_free,
                 kv_cache_tokens=cache.pages.capacity,
-                snapshot_slots_used=len(cache.snapshots),
-                num_snapshot_slots=cache.snapshots.capacity,
+                snapshot_slots_used=cache.num_snapshots,
+                num_snapshot_slots=cache.num_snapshot_slots,
             )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No request advances, starts or ends inside the block."""
+        with self._lock:
+            try:
+                self._busy += 1
+                yield
+            finally:
+                self._busy -= 1
+                self.abort([])
+
+    @contextmanager
+    def editing_cache(self) -> Iterator[PrefixCache]:
+        """The transfers that the block queues are started when it ends."""
+        with self._change():
+            yield self.scheduler.cache
+            self.runner.transfer(self.scheduler.cache.take_transfers())
 
     @contextmanager
     def _change(self) -> Iterator[None]:
         """Ctrl-C waits for the change to end. Any other exception may leave it half done, so the loop starts afresh."""
         with self._lock, deferred_interrupt():
-            self._changing = True
+            self._busy += 1
             try:
                 yield
-                while self._abandoned:
+                while self._abandoned and self._busy == 1:
                     for completion in self._abandoned.pop().completions:
                         if completion.finish_reason is None:
                             completion.finish("abort")
@@ -108,7 +126,7 @@ class Loop:
                 self._start_afresh()
                 raise
             finally:
-                self._changing = False
+                self._busy -= 1
 
     def _take_in(self, step: _Step) -> None:
         samples = jax.device_get(step.samples)
@@ -142,7 +160,7 @@ class Loop:
             self._retire(completion)
 
     def _retire(self, completion: Completion) -> None:
-        self.scheduler.remove(completion.sequence)
+        self.scheduler.remove(completion.sequence, answered=completion.finish_reason in ("stop", "length"))
         del self._completions[completion.sequence]
         self._report(completion.request)
 

@@ -17,10 +17,6 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "quantization": (None,),
         "tensor_parallel_size": (1,),
         "pipeline_parallel_size": (1,),
-        "host_cache_bytes": (0,),
-        "mamba_save_last_snapshot": (False,),
-        "mamba_state_cache_interval": (0,),
-        "enable_linear_replayssm": (False,),
     }
 )
 
@@ -56,6 +52,11 @@ class Options:
     enable_prefix_caching: bool = _option(True, bool, "share prefixes between requests")
     enable_mamba_checkpoint: bool = _option(True, bool, "treat the marker as a checkpoint, not as text")
     mamba_checkpoint_token: str = _option("<|mamba_checkpoint|>", str, "the marker")
+    mamba_save_last_snapshot: bool = _option(True, bool, "snapshot at the last stable boundary of each prompt")
+    mamba_state_cache_interval: int = _option(2048, int, "a snapshot every N tokens; 0 is off", minimum=0)
+    enable_linear_replayssm: bool | None = _option(None, bool, "decode from a ring of recent inputs")
+    linear_replayssm_cache_len: int = _option(16, int, "the ring's length", minimum=1, maximum=64)
+    host_cache_bytes: int = _option(0, int, "size of the host-memory tier", minimum=0)
     enforce_eager: bool = _option(False, bool, "skip the warm-up, and compile each program at its first use")
 
     def __post_init__(self) -> None:
@@ -66,7 +67,7 @@ class Options:
             if not rules or (value is None and option.default is None):
                 continue
             if rules["kind"] is int:
-                object.__setattr__(self, name, integer(name, value, rules["minimum"]))
+                object.__setattr__(self, name, integer(name, value, rules["minimum"], rules.get("maximum")))
             elif rules["kind"] is bool:
                 boolean(name, value)
             elif "choices" in rules and value not in rules["choices"]:

@@ -46,6 +46,8 @@ class Stats:
 
     prefill_tokens: int
     cached_tokens: int
+    device_hit_tokens: int
+    host_hit_tokens: int
     reuse_lost_tokens: int
     generated_tokens: int
     steps: int
@@ -57,3 +59,4 @@ class Stats:
     kv_cache_tokens: int
     snapshot_slots_used: int
     num_snapshot_slots: int
+    host_bytes_used: int

@@ -88,6 +88,7 @@ class Completion:
             max_length=min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len),
             computed=request.computed,
             checkpoints=prompt.checkpoints,
+            boundary=prompt.boundary,
             cache_salt=prompt.cache_salt,
             has_siblings=params.n > 1,
             private=not rules.share_prefixes,

@@ -11,10 +11,14 @@ from hybridlm.sampling_params import SamplingParams
 
 
 class RequestFactory:
-    def __init__(self, rules: RequestRules, marker: str | None, seed: int) -> None:
+    def __init__(self, rules: RequestRules, marker: str | None, seed: int, *, find_boundary: bool) -> None:
         self._rules = rules
         self._encoder = PromptEncoder(
-            rules.tokenizer, vocab_size=rules.vocab_size, max_prompt_tokens=rules.max_model_len - 1, marker=marker
+            rules.tokenizer,
+            vocab_size=rules.vocab_size,
+            max_prompt_tokens=rules.max_model_len - 1,
+            marker=marker,
+            find_boundary=find_boundary,
         )
         self._seeds = random.Random(seed)
         self._ids = itertools.count()

@@ -13,9 +13,10 @@ from hybridlm.request_factory import RequestFactory
 from hybridlm.runner.device import enable_compilation_cache, find_device
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
+from hybridlm.saved_cache import CacheSaver
 
 
-def start(options: Options) -> tuple[Loop, RequestFactory, Tokenizer | None]:
+def start(options: Options) -> tuple[Loop, RequestFactory, CacheSaver, Tokenizer | None]:
     checkpoint = Checkpoint(options.model, options.revision)
     device = find_device()
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
@@ -35,7 +36,7 @@ def start(options: Options) -> tuple[Loop, RequestFactory, Tokenizer | None]:
         token_text=cache(lambda token: None if tokenizer is None else str(tokenizer.decode([token]))),
     )
     marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else None
-    factory = RequestFactory(rules, marker, options.seed)
+    factory = RequestFactory(rules, marker, options.seed, find_boundary=limits.reserves_boundaries)
 
     enable_compilation_cache()
     if options.load_format == "dummy":
@@ -46,4 +47,5 @@ def start(options: Options) -> tuple[Loop, RequestFactory, Tokenizer | None]:
     runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu)
     if not options.enforce_eager:
         runner.warm_up()
-    return Loop(runner, limits), factory, tokenizer
+    loop = Loop(runner, limits)
+    return loop, factory, CacheSaver(loop, model, caching=options.enable_prefix_caching), tokenizer

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import fan_out
+from benchmarks import decode, fan_out
 from hybridlm import LLM, SamplingParams
 from hybridlm.models.checkpoint import DEMO_FOLDER
 from hybridlm.options import Options
@@ -210,11 +210,18 @@ def test_a_command_reports_bad_input_in_one_line(capsys):
     assert capsys.readouterr().err == "hybridlm: error: max_num_seqs must be an integer of at least 1, got 0.\n"
 
 
-def test_the_benchmark_at_toy_size(tmp_path):
+def test_the_fan_out_benchmark_at_toy_size(tmp_path):
     fan_out.main(["--model=demo", "--listing-tokens=50", "--questions=3", "--repeats=1", f"--json={tmp_path}/out.json"])
-    report = json.loads((tmp_path / "out.json").read_text())
+    report = json.loads((tmp_path / "out.json").read_text())["figures"]
     assert report["with sharing"]["prefill_tokens"] <= 2 * (50 + 3 * 24)
     assert report["without sharing"]["prefill_tokens"] == 2 * 3 * (50 + 24)
+
+
+def test_the_decode_benchmark_at_toy_size(tmp_path):
+    decode.main(
+        ["--model=demo", "--batches=2", "--repeats=1", "--max-num-batched-tokens=4", f"--json={tmp_path}/out.json"]
+    )
+    assert min(json.loads((tmp_path / "out.json").read_text())["figures"]["2"].values()) > 0
 
 
 def test_the_readme_example_prints_what_it_says():

@@ -2,6 +2,6 @@
 
 from hybridlm.cache.allocators import ZERO_SLOT
 from hybridlm.cache.prefix_cache import PrefixCache
-from hybridlm.cache.radix_tree import Node
+from hybridlm.cache.radix_tree import Node, Reason
 
-__all__ = ["ZERO_SLOT", "Node", "PrefixCache"]
+__all__ = ["ZERO_SLOT", "Node", "PrefixCache", "Reason"]

@@ -1,100 +1,118 @@
-"""The life of a prefix: registered when queued, pinned while it runs, cached afterwards, evicted when space is short.
+"""The life of a prefix on the device: pinned while it runs, cached afterwards, evicted when space is short.
 
-Steps run on the device in the order in which they were planned. So what one step is going to write counts as there
-for every later step, and what is released may be handed out again at once.
+The device works in the order in which things were planned. So what one step is going to write counts as there for
+every later step, and what is released may be handed out again at once.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from hybridlm.cache.allocators import Ints, PageAllocator, SlotAllocator
-from hybridlm.cache.radix_tree import Node
-from hybridlm.cache.snapshots import Snapshots
+from hybridlm.cache.allocators import ZERO_SLOT, Ints, PageAllocator, SlotAllocator
+from hybridlm.cache.host_tier import HostBudget, HostTier
+from hybridlm.cache.radix_tree import Forest, Node
+from hybridlm.cache.ranking import Ranking
+from hybridlm.cache.transfers import Transfer
+from hybridlm.cache.worth import Appraiser, StateRanking
 
 
 class PrefixCache:
-    def __init__(self, *, num_pages: int, num_running_slots: int, num_snapshot_slots: int) -> None:
+    def __init__(self, *, num_pages: int, num_slots: int, num_snapshot_slots: int, host: HostBudget) -> None:
         self.pages = PageAllocator(num_pages)
-        self.slots = SlotAllocator(num_running_slots + num_snapshot_slots)
-        self.snapshots = Snapshots(self.slots, num_snapshot_slots)
-        self._roots: dict[str | None, Node] = {}
-        self._salts: dict[Node, str | None] = {}
-        # The unpinned nodes with pages, next victim first. A node always comes after its children.
-        self._evictable: OrderedDict[Node, None] = OrderedDict()
+        self.slots = SlotAllocator(num_slots)
+        self.num_snapshot_slots = num_snapshot_slots
+        self.forest = Forest()
+        self.appraiser = Appraiser()
+        self.transfers: list[Transfer] = []
+        self.host = HostTier(host, self.forest, self.appraiser, self.transfers)
+        # The snapshots that count against num_snapshot_slots, which a reserved one does not. All are of one size.
+        self.snapshots = StateRanking(self.appraiser, lambda _: 1)
+        self._evictable: Ranking[Node] = Ranking()  # the unpinned nodes that have pages, and no child that has any
         self._num_pinned_pages = 0
+        self._clock = itertools.count(1)
 
     @property
     def num_available_pages(self) -> int:
         """Free pages, and those that eviction would free."""
         return self.pages.capacity - self._num_pinned_pages
 
-    def is_cached(self, node: Node) -> bool:
-        """False in a private tree, and in one that a reset has cut loose: no later sequence can find those."""
-        return node.root in self._salts
+    @property
+    def num_snapshots(self) -> int:
+        return len(self.snapshots.nodes)
 
-    def register(self, tokens: Ints, checkpoints: Iterable[int], salt: str | None, *, private: bool) -> Node:
-        """Add the path of a queued sequence and return its last node. `checkpoints` ascend."""
-        node = Node.new_root()
-        if not private:
-            node = self._roots.setdefault(salt, node)
-            self._salts[node] = salt
-            for position in checkpoints:
-                node = node.extend(tokens[node.end : position])
-                node.marked = True
-        leaf = node.extend(tokens[node.end :])
-        leaf.root.users += 1
-        for node in reversed(leaf.path()):
-            node.users += 1
-            if node.pages is not None and not node.pins:
-                self._queue_for_eviction(node)
-        return leaf
+    def take_transfers(self) -> list[Transfer]:
+        transfers = self.transfers.copy()
+        self.transfers.clear()
+        return transfers
+
+    # Paths
+
+    def register(self, leaf: Node) -> None:
+        """A sequence now waits for the path that ends in `leaf`."""
+        self._add_users(leaf, 1)
 
     def unregister(self, leaf: Node) -> None:
-        for node in (leaf.root, *leaf.path()):
-            node.users -= 1
-        self._prune(leaf)
+        self._add_users(leaf, -1)
+        self.forest.prune(leaf)
 
     def pages_to_pin(self, leaf: Node) -> int:
         """By how much `pin` would lower the available pages."""
         return sum(len(node.tokens) for node in leaf.path() if not node.pins)
 
     def pin(self, leaf: Node) -> Ints:
-        """Give a path pages where it has none, shield it from eviction, and return the page of every token."""
+        """Give a registered path pages where it has none, shield it from eviction, and return each token's page."""
         path = leaf.path()
         for node in path:
-            node.pins += 1
-            if node.pins == 1 and node.pages is not None:
-                del self._evictable[node]
-                self._num_pinned_pages += len(node.tokens)
-        pages = [np.empty(0, np.int32)]
+            self._pin(node)
         for node in path:
             if node.pages is None:
-                node.pages = self.take_pages(len(node.tokens))
-            pages.append(node.pages)
-        return np.concatenate(pages)
+                node.set_pages(self.take_pages(len(node.tokens)))
+        return np.concatenate([np.empty(0, np.int32), *(node.pages for node in path if node.pages is not None)])
+
+    def extend_pinned(self, leaf: Node, tokens: Ints, pages: Ints, *, verified: bool) -> tuple[Node, Ints] | None:
+        """Lengthen a running sequence's path by tokens that it has put in `pages`.
+
+        Returns the new leaf and those of `pages` that the tree had no use for. Returns None, and changes nothing, if
+        the tree has pages for these tokens that cannot be trusted yet.
+        """
+        new_leaf = leaf.extend(tokens)
+        path = new_leaf.path(after=leaf.end)
+        if any(node.pages is not None and not node.verified for node in path):
+            self.forest.prune(new_leaf)
+            return None
+        unused = [pages[:0]]
+        for node in path:
+            own, pages = pages[: len(node.tokens)], pages[len(node.tokens) :]
+            node.users += 1
+            self._pin(node)
+            if node.pages is None:
+                node.set_pages(own)
+                node.written, node.verified = True, verified
+            else:
+                unused.append(own)
+        return new_leaf, np.concatenate(unused)
 
     def unpin(self, leaf: Node) -> None:
         for node in reversed(leaf.path()):
             node.pins -= 1
-            if node.pins:
-                continue
-            self._num_pinned_pages -= len(node.tokens)
-            if not (node.written and self.is_cached(node)):
-                self._empty(node)
-                continue
-            self._queue_for_eviction(node)
-            if node.snapshot is None and not node.children:
-                # Such pages give no hit, so they must not push out pages that do.
-                self._evictable.move_to_end(node, last=False)
+            if not node.pins:
+                self._num_pinned_pages -= len(node.tokens)
+                node.last_used = next(self._clock)
+                if not (node.written and node in self.forest):
+                    self._free_pages(node)
+                self._rank_pages(node)
+
+    # Pages
 
     def take_pages(self, count: int) -> Ints:
         """Pages that count as pinned until they are released. At most `num_available_pages`."""
         while self.pages.num_free < count:
-            victim = next(iter(self._evictable))
-            self._empty(victim)
-            self._prune(victim)
+            victim, _ = self._evictable.pop()
+            self._evict_snapshot(victim)
+            self.host.take_pages(victim)
+            self._free_pages(victim)
+            self.forest.prune(victim)
         self._num_pinned_pages += count
         return self.pages.take(count)
 
@@ -102,41 +120,99 @@ class PrefixCache:
         self._num_pinned_pages -= len(pages)
         self.pages.release(pages)
 
+    # Snapshots
+
+    def keep(self, node: Node, slot: int) -> None:
+        """Hold `slot`, which has the state at the node's end. The node is reserved, or goes through `admit`."""
+        assert node.snapshot is None and node.written
+        self.slots.retain(slot)
+        node.snapshot = slot
+        self._rank_pages(node)
+
+    def keep_in_new_slot(self, node: Node) -> int:
+        """For a winner of `admit`. The caller queues the transfer that fills the slot."""
+        slot = self.slots.for_writing(ZERO_SLOT, 1)
+        self.keep(node, slot)
+        self.slots.release(slot)
+        return slot
+
+    def admit(self, nodes: Collection[Node], in_use: Collection[Node] = ()) -> set[Node]:
+        """Let `nodes` compete for the snapshot slots, and return the winners.
+
+        A winner that has no snapshot yet must be given one. States `in_use` go only after the others of their class.
+        """
+        for node in nodes:
+            if not node.reservations:
+                self.snapshots.use(node)
+        while self.num_snapshots > self.num_snapshot_slots:
+            self._evict_snapshot(self.snapshots.pop(in_use))
+        return {node for node in nodes if node.reservations or node in self.snapshots.nodes}
+
+    def reserve(self, node: Node) -> None:
+        """Let the node's snapshot, present or to come, use a running sequence's reserved slot."""
+        node.reservations += 1
+        self.snapshots.nodes.discard(node)
+
+    def rerank(self, nodes: Iterable[Node]) -> None:
+        """After a use of their states, or a change in their worth."""
+        for node in nodes:
+            if node in self.snapshots.nodes:
+                self.snapshots.use(node)
+            self.host.rerank(node)
+            self._rank_pages(node)
+
+    # Forgetting
+
     def purge(self, top: Node) -> None:
-        """Drop the pages and snapshots of the unpinned nodes from `top` down."""
+        """From `top` down, drop every state on every tier, and the pages that are not pinned."""
         for node in reversed(list(top.descendants())):
+            self._drop_snapshot(node)
+            self.host.drop(node)
             if not node.pins:
-                self._empty(node)
-                self._prune(node)
+                self._free_pages(node)
+                self.forest.prune(node)
 
     def reset(self) -> None:
         """Forget every prefix. Running sequences keep their pages, where nobody else can find them."""
-        for root in list(self._salts):
-            for node in root.descendants():
-                self.snapshots.drop(node)
+        for root in list(self.forest.roots.values()):
             self.purge(root)
-        self._roots.clear()
-        self._salts.clear()
+        self.forest.clear()
 
-    def _queue_for_eviction(self, node: Node) -> None:
-        self._evictable[node] = None
-        self._evictable.move_to_end(node)
+    def _add_users(self, leaf: Node, count: int) -> None:
+        for node in (leaf.root, *leaf.path()):
+            node.users += count
+            self._rank_pages(node)
 
-    def _empty(self, node: Node) -> None:
-        self.snapshots.drop(node)
-        self._evictable.pop(node, None)
-        if node.pages is not None:
+    def _pin(self, node: Node) -> None:
+        node.pins += 1
+        if node.pins == 1 and node.pages is not None:
+            self._evictable.discard(node)
+            self._num_pinned_pages += len(node.tokens)
+
+    def _rank_pages(self, node: Node) -> None:
+        """Every page saves one token, so pages go by age, within the class of the state that they lead to."""
+        if node.pins or node.pages is None or node.children_with_pages:
+            self._evictable.discard(node)
+        else:
+            gives_hits = node.snapshot is not None and (node.marked or not node.superseded)
+            self._evictable.set(node, (node.waiting > 0, gives_hits and node.marked, gives_hits, node.last_used))
+
+    def _evict_snapshot(self, node: Node) -> None:
+        if node.snapshot is not None:
+            self.host.take_state(node)
+            self._drop_snapshot(node)
+
+    def _drop_snapshot(self, node: Node) -> None:
+        self.snapshots.nodes.discard(node)
+        if node.snapshot is not None:
+            self.slots.release(node.snapshot)
+            node.snapshot = None
+            self._rank_pages(node)
+
+    def _free_pages(self, node: Node) -> None:
+        if node.pages is not None and node.parent is not None:
+            assert node.snapshot is None
             self.pages.release(node.pages)
-        node.pages, node.written, node.verified = None, False, False
-
-    def _prune(self, node: Node) -> None:
-        """Remove `node` and its ancestors for as long as nothing needs them."""
-        while not node.users and not node.children and node.pages is None:
-            if node.parent is None:
-                if node in self._salts:
-                    del self._roots[self._salts.pop(node)]
-                return
-            if node.parent.children.get(int(node.tokens[0])) is not node:
-                return  # pruned already, along with its last child
-            del node.parent.children[int(node.tokens[0])]
-            node = node.parent
+            node.set_pages(None)
+            self._evictable.discard(node)
+            self._rank_pages(node.parent)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from hybridlm.layers.batch import StepContext, write_rows
+from hybridlm.layers.batch import PoolSizes, StepContext, write_rows
 from hybridlm.layers.dense import Linear, RMSNorm
 from pallas_kernels import paged_attention
 
@@ -30,8 +30,8 @@ class AttentionConfig:
     def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "GatedAttention":
         return GatedAttention(self, hidden_size, eps, dtype)
 
-    def empty_pool(self, *, num_pages: int, num_slots: int, dtype: DTypeLike) -> PagePool:
-        shape = (num_pages, self.kv_heads, self.head_size)
+    def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> PagePool:
+        shape = (sizes.pages, self.kv_heads, self.head_size)
         return PagePool(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 

@@ -13,12 +13,20 @@ from pallas_kernels.gated_delta import ChunkTable
 from pallas_kernels.paged_attention import QueryTable
 
 
+class PoolSizes(NamedTuple):
+    pages: int = 0
+    slots: int = 0
+    ring_rows: int = 0
+    ring_length: int = 0
+    """0 without ReplaySSM."""
+
+
 class DecodeRows(NamedTuple):
-    """The first R tokens. Past the live rows, length is 0, read slot 0 and write slot -1."""
+    """The first R tokens. Past the live rows, the length is 0 and the slot -1."""
 
     lengths: jax.Array
-    read_slots: jax.Array
-    write_slots: jax.Array
+    slots: jax.Array
+    ring_counts: jax.Array
 
 
 class Windows(NamedTuple):
@@ -65,6 +73,14 @@ class StepContext(NamedTuple):
             return decoded
         decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
         return jnp.where(self.batch.prefill.tokens[:, None, None] >= 0, prefilled, decoded)
+
+
+def read_rows(pool: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`pool[indices]`, and the pool to write to afterwards.
+
+    The barrier finishes the read before that write. Fused into its users, the read would make XLA copy the pool.
+    """
+    return jax.lax.optimization_barrier((pool.at[indices].get(mode="clip"), pool))
 
 
 def write_rows(pool: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:

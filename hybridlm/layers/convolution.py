@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from hybridlm.layers.batch import Windows, write_rows
+from hybridlm.layers.batch import Windows, read_rows, write_rows
 from hybridlm.layers.dense import parameter
 
 
@@ -14,8 +14,7 @@ class CausalConvolution(nnx.Module):
 
     def __call__(self, x: jax.Array, pool: jax.Array, windows: Windows) -> tuple[jax.Array, jax.Array]:
         """x: [T, C]; pool: [slots, width - 1, C]. Returns float32 [T, C] and the pool with the new windows."""
-        # The barrier finishes the read before the write. Fused into its users, it would make XLA copy the pool.
-        loaded, pool = jax.lax.optimization_barrier((pool.at[windows.read_slots].get(mode="clip"), pool))
+        loaded, pool = read_rows(pool, windows.read_slots)
         sources = jnp.concatenate([x, loaded.reshape(-1, x.shape[1])])
         *earlier_taps, own_tap = self.weight[...][:, 0].T
         out = x * own_tap

@@ -1,22 +1,34 @@
 """The Gated DeltaNet mixer."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from hybridlm.layers.batch import StepContext
+from hybridlm.layers.batch import PoolSizes, StepContext, read_rows, write_rows
 from hybridlm.layers.convolution import CausalConvolution
 from hybridlm.layers.dense import Linear, RMSNorm, parameter
-from pallas_kernels import gated_delta
+from pallas_kernels import Backend, gated_delta
+from pallas_kernels.gated_delta import replay
 
 
 class RecurrentPool(NamedTuple):
     states: jax.Array  # [slots, value heads, key size, value size], float32
     windows: jax.Array  # [slots, convolution width - 1, channels]
+    ring: replay.Ring | None  # by row. A decoding row's state is its slot with its ring's live entries applied
+
+    def settle(
+        self, row: jax.Array, ring_count: jax.Array, read_slot: jax.Array, write_slot: jax.Array, backend: Backend
+    ) -> Self:
+        """Write a row's whole state to `write_slot`."""
+        if self.ring is None:
+            states = _copy_slot(self.states, read_slot, write_slot)
+        else:
+            states = replay.flush(self.states, self.ring, row, ring_count, read_slot, write_slot, backend=backend)
+        return self._replace(states=states, windows=_copy_slot(self.windows, read_slot, write_slot))
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,12 @@ class GatedDeltaConfig:
     def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "GatedDeltaNet":
         return GatedDeltaNet(self, hidden_size, eps, dtype)
 
-    def empty_pool(self, *, num_pages: int, num_slots: int, dtype: DTypeLike) -> RecurrentPool:
+    def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> RecurrentPool:
+        heads = self.key_heads, self.value_heads, self.key_size, self.value_size
         return RecurrentPool(
-            jnp.zeros((num_slots, self.value_heads, self.key_size, self.value_size), jnp.float32),
-            jnp.zeros((num_slots, self.convolution_width - 1, self.channels), dtype),
+            jnp.zeros((sizes.slots, *heads[1:]), jnp.float32),
+            jnp.zeros((sizes.slots, self.convolution_width - 1, self.channels), dtype),
+            replay.empty_ring(sizes.ring_rows, sizes.ring_length, *heads, dtype) if sizes.ring_length else None,
         )
 
 
@@ -68,25 +82,37 @@ class GatedDeltaNet(nnx.Module):
         log_gate = -jnp.exp(self.A_log[...]) * jax.nn.softplus(self.in_proj_a(x, jnp.float32) + self.dt_bias[...])
         beta = jax.nn.sigmoid(self.in_proj_b(x, jnp.float32))
 
-        rows = context.num_decode_rows
-        decoded, states = gated_delta.decode(
-            q[:rows],
-            k[:rows],
-            v[:rows],
-            log_gate[:rows],
-            beta[:rows],
-            pool.states,
-            batch.decode.read_slots,
-            batch.decode.write_slots,
-            backend=context.backend,
-        )
+        decoded, states, ring = _decode((q, k, v, log_gate, beta), pool, context)
         scanned = None
         if batch.prefill is not None:
             scanned, states = gated_delta.scan(
                 q, k, v, log_gate, beta, states, batch.prefill.chunks, backend=context.backend
             )
         out = self.norm(context.merge(decoded, scanned)).reshape(tokens, -1)
-        return self.out_proj(out * jax.nn.silu(self.in_proj_z(x).astype(jnp.float32))), RecurrentPool(states, windows)
+        out *= jax.nn.silu(self.in_proj_z(x).astype(jnp.float32))
+        return self.out_proj(out), RecurrentPool(states, windows, ring)
+
+
+def _decode(
+    operands: tuple[jax.Array, ...], pool: RecurrentPool, context: StepContext
+) -> tuple[jax.Array, jax.Array, replay.Ring | None]:
+    count, (_, slots, ring_counts) = context.num_decode_rows, context.batch.decode
+    q, k, v, log_gate, beta = (operand[:count] for operand in operands)
+    if pool.ring is None:
+        read_slots = jnp.maximum(slots, 0)
+        out, states = gated_delta.decode(
+            q, k, v, log_gate, beta, pool.states, read_slots, slots, backend=context.backend
+        )
+        return out, states, None
+    rows = context.batch.rows[:count]
+    return replay.decode(
+        q, k, v, log_gate, beta, pool.states, pool.ring, slots, rows, ring_counts, backend=context.backend
+    )
+
+
+def _copy_slot(pool: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
+    values, pool = read_rows(pool, source[None])
+    return write_rows(pool, target[None], values)
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.attention import AttentionConfig, PagePool
-from hybridlm.layers.batch import StepContext
+from hybridlm.layers.batch import PoolSizes, StepContext
 from hybridlm.layers.dense import GatedMLP, Linear, RMSNorm
 from hybridlm.layers.gated_delta import GatedDeltaConfig, RecurrentPool
 
@@ -34,8 +34,8 @@ class DecoderConfig:
         widths = (mixer.convolution_width for mixer in self.mixers if isinstance(mixer, GatedDeltaConfig))
         return max(widths, default=2) - 1
 
-    def empty_pools(self, *, num_pages: int, num_slots: int, dtype: DTypeLike) -> Pools:
-        return [mixer.empty_pool(num_pages=num_pages, num_slots=num_slots, dtype=dtype) for mixer in self.mixers]
+    def empty_pools(self, sizes: PoolSizes, dtype: DTypeLike) -> Pools:
+        return [mixer.empty_pool(sizes, dtype) for mixer in self.mixers]
 
 
 class Block(nnx.Module):

@@ -32,7 +32,7 @@ def size_in_bytes(arrays: Any) -> int:
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Check every tensor's name and shape, then move them to the device one at a time."""
     stored = {tensor.name: tensor for shard in checkpoint.shards() for tensor in _list_tensors(shard)}
-    work = [(_find(stored, checkpoint.tensor_names(path), param.shape), param) for path, param in _parameters(model)]
+    work = [(_find(stored, checkpoint.tensor_names(path), param.shape), param) for path, param in parameters(model)]
     # Largest first within a shard: its passing copies then meet a device that is still empty.
     work.sort(key=lambda item: (item[0].shard, -item[1].size))
     with tqdm(total=size_in_bytes(model), desc="Loading weights", unit="B", unit_scale=True, leave=False) as progress:
@@ -47,7 +47,7 @@ def randomize_weights(model: Decoder, seed: int) -> None:
     """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's."""
     key = jax.random.key(seed % 2**32)
     norms = {id(module.weight): module for _, module in nnx.iter_modules(model) if isinstance(module, RMSNorm)}
-    for index, (path, param) in enumerate(_parameters(model)):
+    for index, (path, param) in enumerate(parameters(model)):
         if id(param) in norms:
             centre, radius = 1 - norms[id(param)].offset, 0.1
         elif path[-1] == "A_log":
@@ -64,7 +64,7 @@ def _uniform(key: jax.Array, index: int, low: float, high: float, shape: tuple[i
     return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, low, high).astype(dtype)
 
 
-def _parameters(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param[Any]]]:
+def parameters(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
 
 

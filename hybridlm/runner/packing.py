@@ -6,17 +6,15 @@ import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, DecodeRows, Prefill, Windows
-from hybridlm.scheduler import NO_PAGE, Limits, Plan
+from hybridlm.scheduler import NO_PAGE, Decode, Limits, Plan
 from pallas_kernels import gated_delta, paged_attention
 
 
 def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_prefill: bool) -> Batch:
     num_rows = min(num_tokens, limits.max_num_seqs)
-    rows, positions, pages, slots = np.array(plan.decodes, np.int32).reshape(-1, 4).T
+    rows, positions, pages, slots, ring_counts = np.array(plan.decodes, np.int32).reshape(-1, len(Decode._fields)).T
     decode = DecodeRows(
-        lengths=padded(positions + 1, num_rows, 0),
-        read_slots=padded(slots, num_rows, ZERO_SLOT),
-        write_slots=padded(slots, num_rows, -1),
+        padded(positions + 1, num_rows, 0), padded(slots, num_rows, -1), padded(ring_counts, num_rows, 0)
     )
     segments = plan.segments
     rows = np.concatenate([rows, *(np.full(len(s.tokens), s.row) for s in segments)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from hybridlm.layers.batch import Batch, StepContext
+from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.models.decoder import Decoder, Pools
-from hybridlm.runner import sampler
+from hybridlm.runner import pool_access, sampler
 from hybridlm.runner.packing import pack, padded
 from hybridlm.runner.row_settings import RowSettings
 from hybridlm.scheduler import Limits, Plan
@@ -20,9 +21,20 @@ from pallas_kernels import Backend
 
 
 class ProgramId(NamedTuple):
-    kind: Literal["prefill", "decode", "sample", "write_page_table", "set_sampler_row"]
+    kind: Literal[
+        "prefill",
+        "decode",
+        "sample",
+        "write_page_table",
+        "set_sampler_row",
+        "settle",
+        "read_slot",
+        "write_slot",
+        "read_pages",
+        "write_pages",
+    ]
     size: int
-    """Tokens for prefill, which may hold decode rows too; entries for the page table; rows otherwise."""
+    """Tokens for prefill, which may hold decode rows too. Otherwise rows, table entries, slots or pages."""
 
 
 class Memory(NamedTuple):
@@ -35,7 +47,8 @@ class Memory(NamedTuple):
 class Definition(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    """Examples, of which only shapes and dtypes count. The first is donated and updated in place."""
+    """Examples, of which only shapes and dtypes count."""
+    donated: tuple[int, ...] = (0,)
 
 
 class Programs:
@@ -74,7 +87,7 @@ class Programs:
     def empty_memory(self) -> Memory:
         limits = self._limits
         return Memory(
-            self._config.empty_pools(num_pages=limits.kv_cache_tokens, num_slots=limits.num_slots, dtype=self._dtype),
+            self._config.empty_pools(pool_sizes(limits), self._dtype),
             jnp.zeros((limits.max_num_seqs, limits.max_model_len), jnp.int32),
         )
 
@@ -101,10 +114,18 @@ class Programs:
             case "set_sampler_row":
                 tables = np.zeros(vocab_size, np.int32), np.zeros(vocab_size, np.float32)
                 return Definition(sampler.set_row, (state, np.int32(0), *tables))
+            case "settle":
+                settle = partial(pool_access.settle, backend=self._backend)
+                return Definition(settle, (memory.pools, *np.zeros(4, np.int32)))
+        names = pool_access.SLOT_ARRAYS if program.kind.endswith("slot") else pool_access.PAGE_ARRAYS
+        read = partial(pool_access.read, names=names)
+        if program.kind.startswith("read"):
+            return Definition(read, (memory.pools, integers), donated=())
+        return Definition(pool_access.write, (memory.pools, integers, jax.eval_shape(read, memory.pools, integers)))
 
     def _lower(self, program: ProgramId) -> jax.stages.Lowered:
-        function, arguments = self.define(program)
-        return jax.jit(function, donate_argnums=0).lower(*arguments)
+        function, arguments, donated = self.define(program)
+        return jax.jit(function, donate_argnums=donated).lower(*arguments)
 
     def _model(self, weights: list[jax.Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
@@ -129,6 +150,10 @@ class Programs:
     ) -> tuple[sampler.Samples, sampler.SamplerState]:
         logits = self._model(weights).logits(residual[: len(inputs.row)])
         return sampler.sample(logits, state, inputs, self._num_ranked)
+
+
+def pool_sizes(limits: Limits) -> PoolSizes:
+    return PoolSizes(limits.kv_cache_tokens, limits.num_slots, limits.max_num_seqs, limits.ring_length)
 
 
 def _write_page_table(table: jax.Array, rows: jax.Array, positions: jax.Array, pages: jax.Array) -> jax.Array:

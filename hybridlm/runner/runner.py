@@ -5,8 +5,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from hybridlm.cache.transfers import Transfer
 from hybridlm.models.decoder import Decoder
 from hybridlm.runner.buckets import Buckets, round_up
+from hybridlm.runner.mover import MOVES, SETTLE, Mover
 from hybridlm.runner.packing import padded
 from hybridlm.runner.programs import Memory, ProgramId, Programs
 from hybridlm.runner.row_settings import RowSettings, Sampling
@@ -20,11 +22,13 @@ _SET_SAMPLER_ROW = ProgramId("set_sampler_row", 1)
 
 class Runner:
     memory: Memory
+    mover: Mover
     _sampler_state: SamplerState
 
     def __init__(self, model: Decoder, limits: Limits, backend: Backend, *, max_logprobs: int, on_gpu: bool) -> None:
         self.programs = Programs(model, limits, backend, max_logprobs)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
+        self._limits = limits
         self._vocab_size = model.config.vocab_size
         self._settings = RowSettings(limits.max_num_seqs, self._vocab_size)
         self._allocate()
@@ -37,6 +41,8 @@ class Runner:
                 *(ProgramId("sample", size) for size in self.buckets.rows),
                 _WRITE_PAGE_TABLE,
                 _SET_SAMPLER_ROW,
+                *([SETTLE] if self._limits.ring_length or self._limits.snapshot_interval else []),
+                *(MOVES if self._limits.host.capacity else []),
             ]
         )
 
@@ -46,12 +52,19 @@ class Runner:
         vars(self).pop("_sampler_state", None)
         self._allocate()
 
-    def dispatch(self, plan: Plan, sampling_of: Callable[[Sequence], Sampling]) -> Samples | jax.Array:
-        """Start a step. Returns its samples, still on the device, or if it draws none, an array to wait for."""
+    def transfer(self, transfers: list[Transfer]) -> None:
+        self.memory = self.memory._replace(pools=self.mover.run(self.memory.pools, transfers))
+
+    def dispatch(self, plan: Plan, sampling_of: Callable[[Sequence], Sampling]) -> Samples | jax.Array | None:
+        """Start a step. Returns its samples, still on the device, or if it draws none, something to wait for."""
+        self.transfer(plan.transfers)
+        self.mover.prefetch(plan.prefetch)
         if plan.admitted:
             self._write_page_tables(plan)
         for seat, _ in plan.admitted:
             self._set_sampling(seat.row, sampling_of(seat.sequence), seat.sequence.tokens)
+        if not plan:
+            return None
 
         if plan.trees:
             num_tokens = len(plan.decodes) + sum(len(segment.tokens) for segment in plan.segments)
@@ -73,6 +86,7 @@ class Runner:
         return jax.copy_to_host_async(samples)
 
     def _allocate(self) -> None:
+        self.mover = Mover(self.programs)
         self.memory = self.programs.empty_memory()
         self._sampler_state = self.programs.empty_sampler_state()
 

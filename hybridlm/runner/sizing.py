@@ -3,20 +3,25 @@
 import logging
 
 import jax
+import psutil
 
+from hybridlm.cache.host_tier import HostBudget
+from hybridlm.layers.batch import PoolSizes
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
+from hybridlm.runner.mover import MAX_STAGED_BYTES
 from hybridlm.scheduler import Limits
+from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 
 logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _CPU_POOL_BYTES = _GIB
-_RUNNING_SHARE = 0.35
-"""The most of the pools' memory that the running sequences' own slots get."""
+_RUNNING_SHARE = 0.5
+"""The most of the pools' memory that the running sequences get."""
 _SNAPSHOT_SHARE = 0.4
 """Of the rest, what snapshots get. Pages get the remainder."""
 
@@ -27,10 +32,14 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
         raise ValueError(
             f"max_model_len={options.max_model_len} is above the model's {config.max_positions} positions."
         )
-    page_bytes, slot_bytes = _pool_bytes(model, pages=1, slots=0), _pool_bytes(model, pages=0, slots=1)
+    page_bytes, slot_bytes = pool_bytes(model, PoolSizes(pages=1)), pool_bytes(model, PoolSizes(slots=1))
+    caching = options.enable_prefix_caching
+    reserves = caching and options.mamba_save_last_snapshot
+    ring_length = options.linear_replayssm_cache_len if options.enable_linear_replayssm else 0
     longest = options.max_model_len or config.max_positions
-    # Beside its slot, a running sequence has a row in the page table and in the sampler's two tables.
-    row_bytes = slot_bytes + 4 * longest + 8 * config.vocab_size
+    # Beside its slots and its ring, a running sequence has a row in the page table and in the sampler's two tables.
+    own_sizes = PoolSizes(slots=1 + reserves, ring_rows=1, ring_length=ring_length)
+    row_bytes = pool_bytes(model, own_sizes) + 4 * longest + 8 * config.vocab_size
     batched_tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 512)
     most_rows = options.max_num_seqs or min(256 if device.is_gpu else 32, batched_tokens)
 
@@ -45,17 +54,19 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
             f"Choose a smaller model{', dtype=bfloat16' if model.dtype != 'bfloat16' else ''} or a larger device."
         )
     spare = usable - weight_bytes - workspace_bytes(config, batched_tokens, most_rows)
+    if options.host_cache_bytes and device.is_gpu:
+        spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
     budget = spare if device.is_gpu else min(spare, _CPU_POOL_BYTES)
 
     rows = options.max_num_seqs or _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
     budget -= rows * row_bytes + slot_bytes
     pages, snapshots = options.kv_cache_tokens, options.num_snapshot_slots
-    if snapshots is None:
+    if not caching:
+        snapshots = 0
+    elif snapshots is None:
         left = budget - (pages or options.max_model_len or 0) * page_bytes
         share = left if pages else min(left, int(budget * _SNAPSHOT_SHARE))
         snapshots = _clamp(share // slot_bytes, 1, 16 * most_rows if device.is_gpu else 128)
-    if not options.enable_prefix_caching:
-        snapshots = 0
     if pages is None:
         # A small model would never fill its share. A budget that is spent still leaves room for one request.
         fewest = options.max_model_len or min(longest, 2048)
@@ -63,7 +74,17 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
     if options.max_model_len and pages < longest:
         logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
 
-    limits = Limits(min(longest, pages), rows, batched_tokens, pages, snapshots)
+    limits = Limits(
+        max_model_len=min(longest, pages),
+        max_num_seqs=rows,
+        max_num_batched_tokens=batched_tokens,
+        kv_cache_tokens=pages,
+        num_snapshot_slots=snapshots,
+        reserves_boundaries=reserves,
+        snapshot_interval=options.mamba_state_cache_interval if caching else 0,
+        ring_length=ring_length,
+        host=_checked(HostBudget(options.host_cache_bytes, page_bytes, slot_bytes)),
+    )
     needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
     if needed > spare:
         raise ValueError(
@@ -81,9 +102,17 @@ def workspace_bytes(config: DecoderConfig, tokens: int, rows: int) -> int:
     return 4 * (tokens * (4 * config.hidden_size + 2 * config.mlp_width + 4 * channels) + 8 * rows * config.vocab_size)
 
 
-def _pool_bytes(model: Decoder, *, pages: int, slots: int) -> int:
-    pools = jax.eval_shape(lambda: model.config.empty_pools(num_pages=pages, num_slots=slots, dtype=model.dtype))
-    return max(1, size_in_bytes(pools))  # a model may lack one kind of layer
+def pool_bytes(model: Decoder, sizes: PoolSizes) -> int:
+    """At least 1, as a model may lack one kind of layer."""
+    return max(1, size_in_bytes(jax.eval_shape(lambda: model.config.empty_pools(sizes, model.dtype))))
+
+
+def _checked(host: HostBudget) -> HostBudget:
+    if host.capacity > (total := psutil.virtual_memory().total):
+        raise ValueError(f"host_cache_bytes={host.capacity} is more than this machine's {total} bytes of memory.")
+    if 0 < host.capacity < host.prefix_bytes(1):
+        logger.warning("host_cache_bytes=%d holds nothing: one state takes %d bytes.", host.capacity, host.slot_bytes)
+    return host
 
 
 def _clamp(value: int, lowest: int, highest: int) -> int:

@@ -1,7 +1,8 @@
 """Turns sequences and the cache into one plan per step. Plain integers, no JAX."""
 
+from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.plan import NO_PAGE, Decode, Plan, Segment
-from hybridlm.scheduler.scheduler import Limits, Scheduler
+from hybridlm.scheduler.scheduler import Scheduler
 from hybridlm.scheduler.sequence import Seat, Sequence
 
 __all__ = ["NO_PAGE", "Decode", "Limits", "Plan", "Scheduler", "Seat", "Segment", "Sequence"]

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 class Counters:
     steps: int = 0
     prefill_tokens: int = 0
+    device_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    host_loads: int = 0
     reuse_lost_tokens: int = 0
     preemptions: int = 0
     snapshots_skipped: int = 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.allocators import Ints
+from hybridlm.cache.transfers import Block, Transfer
 from hybridlm.scheduler.sequence import Seat
 
 NO_PAGE = -1
@@ -18,6 +19,7 @@ class Decode(NamedTuple):
     position: int
     page: int
     slot: int
+    ring_count: int = 0
 
 
 class Segment(NamedTuple):
@@ -34,6 +36,12 @@ class Segment(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
+    """True if it has a forward pass. Admissions and transfers must reach the device even if it has none."""
+
+    transfers: list[Transfer] = field(default_factory=list)
+    """To be done before the forward pass."""
+    prefetch: list[Block] = field(default_factory=list)
+    """The next plan will install these."""
     admitted: list[tuple[Seat, Ints]] = field(default_factory=list)
     """New seats, each with the pages of all its tokens so far."""
     decodes: list[Decode] = field(default_factory=list)

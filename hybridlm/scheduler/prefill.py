@@ -11,9 +11,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from hybridlm.cache import ZERO_SLOT, Node, PrefixCache
-from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.cache import ZERO_SLOT, Node, PrefixCache, Reason
 from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.loading import state_on_host
+from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import NO_PAGE, Plan, Segment
 from hybridlm.scheduler.sequence import Seat
 
@@ -29,15 +30,18 @@ class _Run:
 
 
 class PrefillPlanner:
-    def __init__(self, cache: PrefixCache, counters: Counters, max_new_snapshots: int) -> None:
+    def __init__(self, cache: PrefixCache, placement: Placement, counters: Counters, max_new_snapshots: int) -> None:
         self._cache = cache
+        self._placement = placement
         self._counters = counters
         self._max_new_snapshots = max_new_snapshots
 
     def plan(self, plan: Plan, seats: list[Seat], budget: int) -> None:
         """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats."""
         self._skip_ahead(seats)
-        groups = _group(seats)
+        groups = _group([seat for seat in seats if state_on_host(seat) is None])
+        if not groups:
+            return
         checkpoints: list[Node] = []
         walks = [
             self._walk(group, share, checkpoints)
@@ -45,7 +49,7 @@ class PrefillPlanner:
             if share
         ]
         # Evict before any slot is handed out, so that none is both read and reused in this step.
-        kept = self._cache.snapshots.make_room(checkpoints, self._max_new_snapshots)
+        kept = self._choose(checkpoints)
         self._counters.snapshots_skipped += sum(node.marked for node in checkpoints if node not in kept)
 
         trees: dict[object, list[_Run]] = defaultdict(list)
@@ -70,15 +74,16 @@ class PrefillPlanner:
                     break
         for seat, node, slot in moves:
             self._cache.slots.release(seat.slot)
-            if slot == node.snapshot:
-                self._cache.snapshots.touch(node)
+            if slot == node.snapshot and node is not seat.node:
+                self._counters.device_hit_tokens += node.end - seat.position
+                self._cache.rerank([node])
             seat.node, seat.position, seat.slot = node, node.end, slot
 
     def _walk(self, group: list[Seat], budget: int, checkpoints: list[Node]) -> list[_Run]:
         """Depth first through the group's paths. Adds the nodes that should get a snapshot to `checkpoints`."""
         runs = []
         origin = group[0].node
-        stack = [(group, origin, max((node.end for node in origin.path() if node.snapshot is not None), default=0))]
+        stack = [(group, origin, max((node.end for node in origin.path() if node.has_state), default=0))]
         while stack and budget:
             seats, node, last_checkpoint = stack.pop()
             run = _Run(seats, node)
@@ -92,7 +97,7 @@ class PrefillPlanner:
                 node = run.last = child if len(child.tokens) <= budget else child.split(budget)
                 budget -= len(node.tokens)
                 branches = _branches(seats, node)
-                if self._wants_snapshot(node, branches, last_checkpoint):
+                if self._placement.wants_snapshot(node, branches, last_checkpoint):
                     checkpoints.append(node)
                     last_checkpoint = node.end
                 elif len(branches) == 1:
@@ -101,15 +106,14 @@ class PrefillPlanner:
                 break
         return runs
 
-    def _wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
-        if not (node.shareable and self._cache.is_cached(node)):
-            return False
-        following = (branch[0].next_node(node) for branch in branches)
-        queued_sequences_leave_here = node.waiting > sum(child.waiting for child in following if child)
-        is_fork = len(branches) > 1 or len(node.children) > 1
-        return (
-            node.marked or queued_sequences_leave_here or (is_fork and node.end - last_checkpoint >= MIN_SHARED_TOKENS)
-        )
+    def _choose(self, checkpoints: list[Node]) -> set[Node]:
+        """Those that get a slot."""
+        reserved = [node for node in checkpoints if node.reservations]
+        others = [node for node in checkpoints if not node.reservations]
+        others.sort(key=lambda node: (node.waiting > 0, node.marked, node.reason), reverse=True)
+        del others[self._max_new_snapshots :]
+        in_use = {node for node in others if node.marked or node.reason is not Reason.PERIODIC}
+        return self._cache.admit(reserved + others, in_use)
 
     def _commit(self, run: _Run, kept: set[Node]) -> Segment:
         """Give a run its slots and pages, and move its seats to its end. The work counts for the oldest seat."""
@@ -131,11 +135,13 @@ class PrefillPlanner:
             pages.append(np.array(first.pages, np.int32))
         end = start + sum(map(len, tokens))
         if not run.samples and run.last in kept:
-            self._cache.snapshots.keep(run.last, write_slot)
+            self._cache.keep(run.last, write_slot)
         for seat in run.seats:
             seat.node, seat.position, seat.slot = run.last, end, write_slot
+        first.prefilling = not run.samples
         first.sequence.computed[start:end] = True
-        self._counters.prefill_tokens += end - start
+        # After a preemption, the last token is one of the answer that the model has not seen yet. That is decode.
+        self._counters.prefill_tokens += end - start - (run.samples and end > len(first.sequence.computed))
         return Segment(
             np.concatenate(tokens), np.concatenate(pages), first.row, start, read_slot, write_slot, run.samples
         )

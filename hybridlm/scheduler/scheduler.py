@@ -1,13 +1,15 @@
 """Decides who runs: queueing, admission, decode, preemption, and what a failure takes with it."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 
 import numpy as np
 
-from hybridlm.cache import Node, PrefixCache
-from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.cache import Node, PrefixCache, Reason
+from hybridlm.cache.transfers import Install
 from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.limits import Limits
+from hybridlm.scheduler.loading import plan_loads
+from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import Decode, Plan
 from hybridlm.scheduler.prefill import PrefillPlanner
 from hybridlm.scheduler.sequence import Seat, Sequence
@@ -16,46 +18,20 @@ _DECODE_HEADROOM = 16
 """Admission leaves each running sequence pages for this many tokens, or a newcomer would be preempted at once."""
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """The sizes that scheduler and runner agree on."""
-
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    kv_cache_tokens: int
-    num_snapshot_slots: int
-
-    @property
-    def num_slots(self) -> int:
-        """The zero slot, one per running sequence, and the snapshots."""
-        return 1 + self.max_num_seqs + self.num_snapshot_slots
-
-    @property
-    def max_new_snapshots(self) -> int:
-        """Per step. It bounds the step's tables, and has room for one prompt's markers beside a fork per sequence."""
-        return min(self.num_snapshot_slots, self.max_num_seqs + 16)
-
-    @property
-    def max_slots_written(self) -> int:
-        return self.max_num_seqs + self.max_new_snapshots
-
-    @property
-    def max_segments(self) -> int:
-        """A segment ends at a sequence's end, at a fork or at a new snapshot."""
-        return 2 * self.max_num_seqs + self.max_new_snapshots
-
-
 class Scheduler:
-    def __init__(self, limits: Limits, counters: Counters | None = None) -> None:
+    def __init__(
+        self, limits: Limits, counters: Counters | None = None, placement: type[Placement] = Placement
+    ) -> None:
         self.counters = counters or Counters()
         self.cache = PrefixCache(
             num_pages=limits.kv_cache_tokens,
-            num_running_slots=limits.max_num_seqs,
+            num_slots=limits.num_slots - 1,
             num_snapshot_slots=limits.num_snapshot_slots,
+            host=limits.host,
         )
         self._limits = limits
-        self._planner = PrefillPlanner(self.cache, self.counters, limits.max_new_snapshots)
+        self._placement = placement(self.cache, limits)
+        self._planner = PrefillPlanner(self.cache, self._placement, self.counters, limits.max_new_snapshots)
         self._arrived: dict[Sequence, None] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Seat, None] = {}  # oldest first
@@ -66,29 +42,34 @@ class Scheduler:
         self._register(sequence)
         self._arrived[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
-        """Release all that a finished or aborted sequence holds."""
+    def remove(self, sequence: Sequence, *, answered: bool = False) -> None:
+        """Release all that a sequence holds. If it has `answered` in full, its state stays for a continuation."""
         if sequence.seat is not None:
-            self._vacate(sequence.seat)
+            self._vacate(sequence.seat, Reason.ANSWER if answered and not sequence.private else None)
+        else:
+            self.cache.unregister(sequence.leaf)
         self._arrived.pop(sequence, None)
         self._waiting.pop(sequence, None)
-        self.cache.unregister(sequence.leaf)
+        if sequence.private:
+            self.cache.purge(sequence.leaf.root)
 
     def schedule(self) -> Plan:
-        """Plan the next step. The one before may still be running; an empty plan asks for its results."""
+        """Plan the next step. The one before may still be running."""
         plan = Plan()
         self._waiting.update(dict.fromkeys(_relatives_together(list(self._arrived))))
         self._arrived.clear()
-        if not self._plan_decodes(plan):
-            return plan
+        has_pages = self._plan_decodes(plan)
         budget = self._limits.max_num_batched_tokens - len(plan.decodes)
-        if budget:
+        prefilling = []
+        if has_pages and budget:
             self._admit(plan, budget)
             prefilling = [seat for seat in self._running if seat.prefilling]
-            if prefilling:
-                self._planner.plan(plan, prefilling, budget)
+            self._planner.plan(plan, prefilling, budget)
         plan.check()
         self.counters.steps += bool(plan)
+        plan.transfers = self.cache.take_transfers()
+        plan_loads(self.cache, self.counters, [seat for seat in prefilling if seat.prefilling])
+        plan.prefetch = [transfer.block for transfer in self.cache.transfers if isinstance(transfer, Install)]
         return plan
 
     def accept(self, seat: Seat, token: int) -> None:
@@ -115,7 +96,7 @@ class Scheduler:
                 suspects.append(suspect)
         for seat in reversed(list(self._running)):
             if not set(suspects).isdisjoint(seat.sequence.leaf.path()):
-                self._preempt(seat)
+                self._preempt(seat, back_up=False)
         for suspect in suspects:
             self.cache.purge(suspect)
         return failed
@@ -126,15 +107,21 @@ class Scheduler:
             self._register_again(sequence)
 
     def _plan_decodes(self, plan: Plan) -> bool:
-        """False if the step has to wait for pages that a finishing sequence is about to release."""
+        """False if pages are short and the step in flight has to end first.
+
+        Its results may free pages. And a preempted sequence can resume from its state only if it has its next token.
+        """
         decoding = [seat for seat in self._running if not seat.prefilling and not seat.finishing]
+        for seat in decoding:
+            self._placement.before_decode(seat)
         while len(decoding) > self.cache.num_available_pages:
-            if any(seat.finishing for seat in self._running):
+            if any(seat.awaits_token for seat in self._running):
                 return False
-            self._preempt(next(reversed(self._running)))
+            self._preempt(next(reversed(self._running)), back_up=True)
             decoding = [seat for seat in decoding if seat.current]
         for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
-            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot))
+            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot, seat.ring_count))
+            seat.ring_count = (seat.ring_count + 1) % (self._limits.ring_length or 1)
             seat.pages.append(page)
             seat.position += 1
         plan.sampled += decoding
@@ -164,36 +151,31 @@ class Scheduler:
             pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
             self._running[sequence.seat] = None
+            if sequence.boundary_node is not None:
+                self.cache.reserve(sequence.boundary_node)
             plan.admitted.append((sequence.seat, pages))
         for seat, _ in plan.admitted:
             del self._waiting[seat.sequence]
 
-    def _preempt(self, seat: Seat) -> None:
-        """Back to the head of the queue. A token that is still in flight is drawn again, from the same key."""
+    def _preempt(self, seat: Seat, *, back_up: bool) -> None:
+        """Back to the head of the queue. A backup is a snapshot like any other, so eviction takes it to the host."""
         self.counters.preemptions += 1
-        self._vacate(seat)
+        self._vacate(seat, Reason.PERIODIC if back_up else None, stays_queued=True)
         self._register_again(seat.sequence)
         self._waiting[seat.sequence] = None
         self._waiting.move_to_end(seat.sequence, last=False)
 
-    def _vacate(self, seat: Seat) -> None:
-        cache, node = self.cache, seat.node
-        queued_sequences_need_its_state = seat.prefilling and seat.position and node.waiting and node.snapshot is None
-        if queued_sequences_need_its_state and cache.is_cached(node) and cache.snapshots.make_room([node], 1):
-            cache.snapshots.keep(node, seat.slot)
-        cache.slots.release(seat.slot)
-        cache.release_pages(np.array(seat.pages, np.int32))
-        cache.unpin(seat.sequence.leaf)
+    def _vacate(self, seat: Seat, reason: Reason | None, *, stays_queued: bool = False) -> None:
+        self._placement.leave(seat, reason, stays_queued=stays_queued)
+        self.cache.slots.release(seat.slot)
+        self.cache.release_pages(np.array(seat.pages + seat.duplicate_pages, np.int32))
         self._free_rows.append(seat.row)
         del self._running[seat]
         seat.sequence.seat = None
 
     def _register(self, sequence: Sequence) -> None:
-        tokens = np.array(sequence.tokens[:-1], np.int32)
-        # A checkpoint at the prompt's end moves before its last token, which a hit must leave to compute.
-        checkpoints = [min(position, len(sequence.computed) - 1) for position in sequence.checkpoints]
-        sequence.leaf = self.cache.register(tokens, checkpoints, sequence.cache_salt, private=sequence.private)
-        sequence.leaf.shared_early |= sequence.has_siblings or len(sequence.tokens) >= MIN_SHARED_TOKENS
+        self._placement.lay_path(sequence)
+        self.cache.register(sequence.leaf)
 
     def _register_again(self, sequence: Sequence) -> None:
         old_leaf = sequence.leaf

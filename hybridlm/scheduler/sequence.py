@@ -16,13 +16,19 @@ class Sequence:
     computed: NDArray[np.bool_]
     """Per prompt token, whether it was run through the model for this request. A request's completions share it."""
     checkpoints: tuple[int, ...] = ()
+    boundary: int | None = None
+    """The end of what the next request of this conversation is expected to repeat."""
     cache_salt: str | None = None
     has_siblings: bool = False
     private: bool = False
     """Shares nothing and leaves nothing in the cache."""
     seat: "Seat | None" = None
     leaf: Node = field(init=False)
-    """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits."""
+    """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits.
+
+    It moves on when the answer so far is put in the tree.
+    """
+    boundary_node: Node | None = field(default=None, init=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,9 +42,15 @@ class Seat:
     """During prefill, the node at whose end it stands."""
     pages: list[int]
     """The pages of the tokens after the sequence's leaf."""
+    duplicate_pages: list[int] = field(default_factory=list)
+    """Pages that its row still reads, for tokens that the tree has other pages for."""
+    prefilling: bool = True
     position: int = 0
-    """How many tokens the state in `slot` has consumed, once the planned steps have run."""
+    """How many tokens its state has consumed, once the planned steps have run."""
     slot: int = ZERO_SLOT
+    ring_count: int = 0
+    """How many of those are in its row's ring and not yet in `slot`. Nothing on the device holds this count, so a
+    new seat cannot see an old ring."""
 
     @property
     def current(self) -> bool:
@@ -46,8 +58,8 @@ class Seat:
         return self.sequence.seat is self
 
     @property
-    def prefilling(self) -> bool:
-        return self.position <= self.sequence.leaf.end
+    def awaits_token(self) -> bool:
+        return self.position == len(self.sequence.tokens)
 
     @property
     def finishing(self) -> bool:

@@ -36,10 +36,16 @@ def backend(request):
 
 @pytest.fixture
 def make_llm(shared_engine):
-    """An idle engine with an empty cache and zeroed counters, under limits no larger than LIMITS."""
+    """An idle engine with an empty cache and zeroed counters, under limits no larger than LIMITS.
 
-    def make(backend="xla", dtype="float32", **limits):
-        llm = shared_engine(backend, dtype)
+    Only markers, forks and answers get snapshots unless a test asks for more. A `ring` turns ReplaySSM on.
+    """
+
+    def make(backend="xla", dtype="float32", *, ring=0, host_bytes=0, **limits):
+        replay = {"linear_replayssm_cache_len": ring} if ring else {}
+        llm = shared_engine(backend, dtype, enable_linear_replayssm=bool(ring), **replay)
+        host = llm._loop._limits.host._replace(capacity=host_bytes)
+        limits = {"reserves_boundaries": False, "snapshot_interval": 0, "host": host, **limits}
         loop = llm._loop
         assert not loop._completions, "an earlier test left a request open"
         loop.step()

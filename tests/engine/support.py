@@ -8,6 +8,8 @@ from hybridlm import SamplingParams
 VOCAB_SIZE = 256
 POISON = 99
 """Its embedding is NaN in the tiny model. `greedy` keeps it out of the answers."""
+RING = 4
+AMPLE_HOST = 1 << 28
 LIMITS = {
     "max_model_len": 1024,
     "max_num_seqs": 12,
@@ -32,6 +34,11 @@ def generate(llm, prompts, params=None):
     return llm.generate(prompts, params or greedy(), use_tqdm=False)
 
 
+def continuation(result, *more):
+    """A prompt that carries on after a result's answer."""
+    return [*result.prompt_token_ids, *result.outputs[0].token_ids, *more]
+
+
 def logprob_table(completion):
     """[tokens, vocabulary]"""
     return np.array([[entry[token].logprob for token in range(VOCAB_SIZE)] for entry in completion.logprobs])
@@ -50,7 +57,7 @@ def drain(llm):
 
 
 def fill_pools_with_nan(llm):
-    """Every slot but the zero slot, and every page. The engine must be idle, with an empty cache."""
+    """Every slot but the zero slot, every page and every ring. The engine must be idle, with an empty cache."""
     runner = llm._loop.runner
 
     def spoil(path, array):
@@ -65,7 +72,7 @@ def fill_pools_with_nan(llm):
 def assert_nothing_is_held(llm):
     llm.reset_prefix_cache()
     stats = llm.stats()
-    assert (stats.kv_tokens_used, stats.snapshot_slots_used) == (0, 0)
+    assert (stats.kv_tokens_used, stats.snapshot_slots_used, stats.host_bytes_used) == (0, 0, 0)
     slots = llm._loop.scheduler.cache.slots
     assert slots.num_free == slots.capacity
 

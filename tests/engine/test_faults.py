@@ -154,7 +154,7 @@ def test_the_consumers_outlive_their_producer(make_llm, oracle, after_steps, how
     if how == "abort":
         llm.engine.abort_request("0")
     else:
-        llm._loop.scheduler._preempt(next(iter(llm._loop.scheduler._running)))
+        llm._loop.scheduler._preempt(next(iter(llm._loop.scheduler._running)), back_up=False)
     outputs = drain(llm)
     if how == "abort":
         assert outputs.pop("0").outputs[0].finish_reason == "abort"

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,7 +13,8 @@ from hybridlm.models.decoder import Decoder
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
-from hybridlm.runner.sizing import fit_limits
+from hybridlm.runner.programs import pool_sizes
+from hybridlm.runner.sizing import fit_limits, pool_bytes
 from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, generate, greedy, logprob_table
 from tests.prompts import tokens
@@ -137,6 +137,9 @@ def test_a_missing_model_is_named(tmp_path):
         ({"enable_prefix_caching": "no"}, "enable_prefix_caching"),
         ({"max_model_len": 8193}, "above the model's 8192"),
         ({"kv_cache_tokens": 10**11}, "pools are too large.*kv_cache_tokens"),
+        ({"host_cache_bytes": 1 << 60}, "host_cache_bytes.*more than this machine"),
+        ({"mamba_state_cache_interval": -1}, "mamba_state_cache_interval"),
+        ({"linear_replayssm_cache_len": 65}, "linear_replayssm_cache_len"),
         ({"enable_lora": True}, "enable_lora=True is not supported"),
         ({"speculative_config": {"method": "mtp"}}, "speculative_config"),
         ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
@@ -147,24 +150,29 @@ def test_a_bad_option_is_named(tiny_model, options, message):
         load(tiny_model, **options)
 
 
-def pool_bytes(model, limits):
-    sizes = {"num_pages": limits.kv_cache_tokens, "num_slots": limits.num_slots, "dtype": model.dtype}
-    return size_in_bytes(jax.eval_shape(lambda: model.config.empty_pools(**sizes)))
-
-
 def test_cpu_pools_take_one_gib_or_what_the_longest_request_needs():
     model = Decoder(qwen3_5.decoder_config(released_config("0.8B")), "float32")
     cpu = Device("cpu", False, 64 * GIB, 64 * GIB)
     limits = fit_limits(Options(model="any"), model, cpu)
-    assert 0.9 * GIB < pool_bytes(model, limits) <= GIB
+    assert 0.9 * GIB < pool_bytes(model, pool_sizes(limits)) <= GIB
     assert limits.max_model_len == limits.kv_cache_tokens > 8192
     assert fit_limits(Options(model="any", max_model_len=200_000), model, cpu).kv_cache_tokens == 200_000
 
 
 @pytest.mark.parametrize("gib", [24, 44, 79])
-@pytest.mark.parametrize("given", [{}, {"kv_cache_tokens": 9000}, {"num_snapshot_slots": 3}])
+@pytest.mark.parametrize("given", [{}, {"kv_cache_tokens": 9000}, {"num_snapshot_slots": 3}, {"max_num_seqs": 2}])
 def test_gpu_pools_fill_what_the_utilization_leaves(gib, given):
     model = Decoder(qwen3_5.decoder_config(released_config("9B")), "bfloat16")
     limits = fit_limits(Options(model="any", **given), model, Device("gpu", True, gib * GIB, gib * GIB))
-    assert (0.9 * gib - 6) * GIB < size_in_bytes(model) + pool_bytes(model, limits) < 0.9 * gib * GIB
+    assert (0.9 * gib - 6) * GIB < size_in_bytes(model) + pool_bytes(model, pool_sizes(limits)) < 0.9 * gib * GIB
     assert all(getattr(limits, name) == value for name, value in given.items())
+
+
+def test_memory_planning_does_not_depend_on_the_snapshot_interval():
+    model = Decoder(qwen3_5.decoder_config(released_config("9B")), "bfloat16")
+    gpu = Device("gpu", True, 79 * GIB, 79 * GIB)
+    sizes = {
+        pool_sizes(fit_limits(Options(model="any", mamba_state_cache_interval=interval), model, gpu))
+        for interval in (0, 1, 10**9)
+    }
+    assert len(sizes) == 1

@@ -8,7 +8,17 @@ import jax
 import pytest
 
 from hybridlm import LLM
-from tests.engine.support import LIMITS, assert_nothing_is_held, cached, drain, generate, greedy, prompt
+from tests.engine.support import (
+    AMPLE_HOST,
+    LIMITS,
+    RING,
+    assert_nothing_is_held,
+    cached,
+    drain,
+    generate,
+    greedy,
+    prompt,
+)
 from tests.prompts import three_level_tree, tokens
 
 
@@ -120,28 +130,41 @@ def test_the_counters_add_up(llm):
     assert stats.generated_tokens == 3 * len(results)
 
 
-def test_pools_are_updated_in_place(llm):
+def test_pools_are_updated_in_place(make_llm):
+    llm = make_llm(ring=RING, host_bytes=AMPLE_HOST, snapshot_interval=50, max_model_len=140, kv_cache_tokens=140)
+
     def addresses():
         return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(llm._loop.runner.memory)]
 
     before = addresses()
-    generate(llm, [ids for ids, _ in three_level_tree()])
+    for _ in range(2):
+        generate(llm, [ids for ids, _ in three_level_tree()])
+    assert llm.stats().host_loads > 0
     assert addresses() == before
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype):
+@pytest.mark.parametrize(("dtype", "replay"), [("float32", False), ("float32", True), ("bfloat16", True)])
+def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
     limits = {"kv_cache_tokens": 200_000, "num_snapshot_slots": 5000, "max_num_seqs": 2, "max_num_batched_tokens": 16}
-    runner = LLM(tiny_model, dtype=dtype, **limits)._loop.runner
-    pools = jax.tree.leaves(runner.memory.pools)
+    runner = LLM(
+        tiny_model, dtype=dtype, enable_linear_replayssm=replay, host_cache_bytes=1 << 20, **limits
+    )._loop.runner
+    sizes = [array.nbytes for pool in runner.memory.pools for array in pool[:2]]
     for (kind, _), program in runner.programs._compiled.items():
-        if kind in ("prefill", "decode"):
-            assert program.memory_analysis().alias_size_in_bytes >= sum(pool.nbytes for pool in pools)
-            assert program.memory_analysis().temp_size_in_bytes < min(pool.nbytes for pool in pools)
+        assert program.memory_analysis().temp_size_in_bytes < min(sizes), kind
+        if kind in ("prefill", "decode", "settle", "write_slot", "write_pages"):
+            assert program.memory_analysis().alias_size_in_bytes >= sum(sizes), kind
 
 
 def test_nothing_compiles_after_warm_up(tiny_model):
-    llm = LLM(tiny_model, dtype="float32", **LIMITS)
+    llm = LLM(
+        tiny_model,
+        dtype="float32",
+        enable_linear_replayssm=True,
+        host_cache_bytes=AMPLE_HOST,
+        mamba_state_cache_interval=18,
+        **LIMITS,
+    )
     compilations, events = llm.stats().compilations, []
 
     def listen(event, *_, **__):
@@ -155,6 +178,7 @@ def test_nothing_compiles_after_warm_up(tiny_model):
                 generate(llm, [tokens(length, seed) for seed in range(count)], (settings * count)[:count])
         llm.reset_prefix_cache()
         assert events == []
+        assert llm.stats().host_loads > 0
         jax.jit(lambda x: x + 1)(1)
         assert events, "the listener would not have noticed"
     finally:

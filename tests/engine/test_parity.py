@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.engine.support import cached, fill_pools_with_nan, generate, greedy, logprob_table, prompt
+from tests.engine.support import RING, cached, fill_pools_with_nan, generate, greedy, logprob_table, prompt
 from tests.prompts import distinct_tokens, recorded_prompts, three_level_tree
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers.npz")
@@ -32,6 +32,12 @@ def test_chunked(make_llm, backend, budget):
     llm = make_llm(backend, max_num_batched_tokens=budget)
     assert_matches(["long"], generate(llm, [PROMPTS["long"]], PARAMS))
     assert llm.stats().steps == -(-301 // budget) + 3
+
+
+def test_with_replayssm(make_llm, backend):
+    llm = make_llm(backend, ring=RING)
+    fill_pools_with_nan(llm)
+    assert_matches(TREE[:3], generate(llm, [PROMPTS[name] for name in TREE[:3]], PARAMS))
 
 
 def test_from_a_snapshot(make_llm, backend):

@@ -7,15 +7,15 @@ from tests.gpu_compile.step_jobs import compile_steps
 
 pytestmark = pytest.mark.gpu_compile
 
-DECODE_KERNELS = {"gated_delta_decode", "paged_attention_decode"}
 PREFILL_KERNELS = {"gated_delta_prepare", "gated_delta_walk", "paged_attention_prefill"}
+CASES = [*((gpu, size, False) for gpu in TARGETS for size in ("0.8B", "9B")), ("h100", "9B", True)]
 
 
-@pytest.mark.parametrize("size", ["0.8B", "9B"])
-@pytest.mark.parametrize("gpu", TARGETS)
-def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, size):
-    report = run_in_subprocess(compile_steps, gpu, size)
-    for kind, expected in (("decode", DECODE_KERNELS), ("prefill", DECODE_KERNELS | PREFILL_KERNELS)):
+@pytest.mark.parametrize(("gpu", "size", "replay"), CASES)
+def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, size, replay):
+    report = run_in_subprocess(compile_steps, gpu, size, replay)
+    decode_kernels = {"gated_delta_replay" if replay else "gated_delta_decode", "paged_attention_decode"}
+    for kind, expected in (("decode", decode_kernels), ("prefill", decode_kernels | PREFILL_KERNELS)):
         step = report[kind]
         for kernel in expected:
             assert any(name.startswith(kernel) for name, _, _ in step["kernels"]), kernel
@@ -26,3 +26,6 @@ def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, s
     # Activations alone can outgrow a small card's pool in prefill. In decode only a copy could.
     assert report["decode"]["temporary"] < report["smallest_state_or_page_pool"]
     assert report["sample"]["aliased"] >= report["sample"]["donated"]
+    for transfer in report["transfers"]:
+        assert transfer["aliased"] >= transfer["donated"]
+        assert transfer["pool_copies"] == []

@@ -6,11 +6,16 @@ from collections import Counter
 import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
+from hybridlm.cache.host_tier import HostBudget
+from hybridlm.cache.transfers import Install, Offload
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Scheduler, Sequence
+from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 
 POISON = 99
 """A token that acts as NaN does: it spoils its whole segment, and whatever reads that."""
 NAN = "nan"
+PAGE_BYTES = LOAD_BYTES_PER_STEP // 50  # so that a load takes several steps
+STATE_PAGES = 10
 
 
 def consume(state, token):
@@ -32,7 +37,9 @@ def expected_output(prompt, count):
 
 
 class StandInDevice:
-    def __init__(self):
+    def __init__(self, ring_length):
+        self.ring_length = ring_length
+        self.rings = {}
         self.slots = {ZERO_SLOT: 0}
         self.pages = {}
         self.table = {}
@@ -41,6 +48,8 @@ class StandInDevice:
 
     def run(self, plan):
         """Returns each sampled row's token, or NAN."""
+        for transfer in plan.transfers:
+            self._transfer(transfer)
         for seat, pages in plan.admitted:
             self.table[seat.row] = pages.tolist()
         work = [[segment] for segment in plan.decodes] + plan.trees
@@ -56,13 +65,16 @@ class StandInDevice:
                     tokens, pages, samples = item.tokens.tolist(), item.pages.tolist(), item.samples
                     read_slot, write_slot = item.read_slot, item.write_slot
                 assert tokens, "a segment of no tokens"
-                state = self.slots[read_slot]
+                state = self._state(read_slot, item.row, getattr(item, "ring_count", 0))
                 for token, page in zip(tokens, pages, strict=True):
                     state = consume(state, token)
                     if page != NO_PAGE:
                         self.pages[page] = (NAN if POISON in tokens or state == NAN else state, token)
                         written.append(page)
-                self.slots[write_slot] = state
+                if isinstance(item, Decode) and item.ring_count + 1 < self.ring_length:
+                    self.rings[item.row, item.ring_count] = tokens[0]
+                else:
+                    self.slots[write_slot] = state
                 reads.append((item.row, item.position + len(tokens), state, samples))
         assert len(written) == len(set(written)), "two tokens wrote one page"
 
@@ -72,6 +84,23 @@ class StandInDevice:
             if samples:
                 self.last_tokens[row] = NAN if state == NAN else next_token(state)
         return [self.last_tokens[seat.row] for seat in plan.sampled]
+
+    def _state(self, slot, row, ring_count):
+        state = self.slots[slot]
+        for entry in range(ring_count):
+            state = consume(state, self.rings[row, entry])
+        return state
+
+    def _transfer(self, transfer):
+        if not isinstance(transfer, Offload | Install):
+            self.slots[transfer.write_slot] = self._state(transfer.read_slot, transfer.row, transfer.ring_count)
+            return
+        block, indices = transfer.block, transfer.indices.tolist()
+        pool = self.slots if block.kind == "slot" else self.pages
+        if isinstance(transfer, Install):
+            pool.update(zip(indices, block.data, strict=True))
+        elif block.references or block.awaited:
+            block.data = [pool[index] for index in indices]
 
     def _attend(self, row, length, state):
         """Each page must hold what this row's own history would have put there."""
@@ -89,30 +118,35 @@ class StandInDevice:
 class Simulation:
     """Keeps one step in flight, as the engine does, and checks the books after each."""
 
-    def __init__(self, *, seqs=8, budget=512, pages=4096, snapshots=8):
-        self.limits = Limits(pages, seqs, budget, pages, snapshots)
+    def __init__(self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0):
+        """`host` counts in pages, and a state takes as much as STATE_PAGES of them."""
+        budget_on_host = HostBudget(host * PAGE_BYTES, PAGE_BYTES, STATE_PAGES * PAGE_BYTES)
+        self.limits = Limits(pages, seqs, budget, pages, snapshots, boundaries, interval, ring, budget_on_host)
         self.scheduler = Scheduler(self.limits)
         self.counters = self.scheduler.counters
-        self.device = StandInDevice()
+        self.device = StandInDevice(ring)
         self.open = {}
         self.finished = []
         self.failed = []
+        self.stop_token = None
         self._in_flight = []
 
     def add(self, prompt, max_tokens=3, **options):
         computed = np.zeros(len(prompt), bool)
-        sequence = Sequence(list(prompt), len(prompt) + max_tokens, computed, **options)
+        sequence = Sequence(
+            list(prompt), len(prompt) + max_tokens, computed, **{"boundary": len(prompt) - 1, **options}
+        )
         self.scheduler.add(sequence)
         self.open[sequence] = expected_output(prompt, max_tokens)
         return sequence
 
-    def abort(self, sequence):
-        self.scheduler.remove(sequence)
+    def abort(self, sequence, answered=False):
+        self.scheduler.remove(sequence, answered=answered)
         del self.open[sequence]
 
     def step(self):
         plan = self.scheduler.schedule()
-        assert plan or self._in_flight or not self.open, "no progress"
+        assert plan or plan.prefetch or self._in_flight or not self.open, "no progress"
         self._check_sizes(plan)
         previous, self._in_flight = self._in_flight, list(zip(plan.sampled, self.device.run(plan), strict=True))
         for seat, token in previous:
@@ -138,38 +172,54 @@ class Simulation:
         cache = self.scheduler.cache
         assert cache.pages.num_free == cache.num_available_pages == cache.pages.capacity
         assert cache.slots.num_free == cache.slots.capacity
-        assert len(cache.snapshots) == 0
+        assert (cache.num_snapshots, cache.host.bytes_used, cache.forest.roots) == (0, 0, {})
 
     def check_books(self):
         cache = self.scheduler.cache
         seats = [sequence.seat for sequence in self.open if sequence.seat]
-        roots = {*cache._roots.values(), *(sequence.leaf.root for sequence in self.open)}
+        roots = {*cache.forest.roots.values(), *(sequence.leaf.root for sequence in self.open)}
         nodes = [node for root in roots for node in root.descendants()]
         users = Counter(node for sequence in self.open for node in (sequence.leaf.root, *sequence.leaf.path()))
         pins = Counter(node for seat in seats for node in seat.sequence.leaf.path())
         for node in nodes:
             assert (node.users, node.pins) == (users[node], pins[node])
-            assert node.users or node.children or node.pages is not None, "a node that nothing needs"
+            assert node.users or node.children or node.has_state or node.pages is not None, "a node that nothing needs"
             assert node.snapshot is None or node.written
             assert node.pages is None or node.parent.parent is None or node.parent.pages is not None
 
-        own = [page for seat in seats for page in seat.pages]
+            assert node.children_with_pages == sum(child.pages is not None for child in node.children.values())
+            assert node.reservations == sum(seat.sequence.boundary_node is node for seat in seats)
+        self._check_host([node for node in nodes if node.parent])
+
+        own = [page for seat in seats for page in seat.pages + seat.duplicate_pages]
         held = own + [page for node in nodes if node.pages is not None for page in node.pages.tolist()]
         assert sorted(held + cache.pages._stack[: cache.pages.num_free].tolist()) == list(range(cache.pages.capacity))
         assert cache.num_available_pages == cache.pages.capacity - len(own) - sum(len(node.tokens) for node in pins)
 
         snapshots = [node.snapshot for node in nodes if node.snapshot is not None]
-        assert len(snapshots) == len(cache.snapshots) <= self.limits.num_snapshot_slots
+        unreserved = sum(node.snapshot is not None and not node.reservations for node in nodes)
+        assert unreserved == cache.num_snapshots <= self.limits.num_snapshot_slots
         references = Counter(snapshots + [seat.slot for seat in seats if seat.slot != ZERO_SLOT])
         assert all(cache.slots.references(slot) == references[slot] for slot in range(self.limits.num_slots))
         assert cache.slots.num_free == cache.slots.capacity - len(references)
 
+    def _check_host(self, nodes):
+        for node in nodes:
+            below = sum(child.host_states for child in node.children.values())
+            assert node.host_states == below + (node.host_state is not None)
+            assert node.written or node.host_pages or not node.host_states, "a state without its pages"
+            assert node.host_states or not node.host_pages, "pages without a state"
+        blocks = Counter(extent.block for node in nodes for extent in node.host_pages or ())
+        assert all(block.references == count for block, count in blocks.items())
+        pages = sum(block.size for block in blocks) + STATE_PAGES * sum(node.host_state is not None for node in nodes)
+        assert pages * PAGE_BYTES == self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
+
     def _check_output(self, sequence):
         output = sequence.tokens[len(sequence.computed) :]
         assert output == self.open[sequence][: len(output)]
-        if len(sequence.tokens) == sequence.max_length:
+        if len(sequence.tokens) == sequence.max_length or output[-1] == self.stop_token:
             self.finished.append(sequence)
-            self.abort(sequence)
+            self.abort(sequence, answered=True)
 
     def _check_sizes(self, plan):
         segments = plan.segments

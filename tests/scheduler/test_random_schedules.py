@@ -1,4 +1,4 @@
-"""Whatever happens in whatever order, every token is right and every page and slot is accounted for."""
+"""Whatever happens in whatever order, every token is right and every page, slot and host byte is accounted for."""
 
 import random
 
@@ -7,49 +7,63 @@ import pytest
 from tests.scheduler.simulation import POISON, Simulation
 
 
-def random_prompt(rng, history, longest):
-    """Mostly a variation on an earlier prompt, from few distinct tokens, so that prefixes meet in every way."""
-    base = rng.choice(history) if history and rng.random() < 0.85 else []
-    prompt = base[: rng.choice([len(base), rng.randint(0, len(base))])]
+def random_prompt(rng, sim, history, longest):
+    """Mostly a variation on an earlier prompt or answer, from few distinct tokens, so prefixes meet in every way."""
+    earlier = history + [sequence.tokens for sequence in (*sim.finished[-5:], *sim.open)]
+    base = rng.choice(earlier) if earlier and rng.random() < 0.85 else []
+    prompt = base[: rng.choice([len(base), len(base), rng.randint(0, len(base))])]
     prompt = (prompt + [rng.randrange(7) for _ in range(rng.choice([0, 1, 2, 5, 40]))])[:longest] or [3]
     history.append(prompt)
-    if rng.random() < 0.04:
+    if rng.random() < 0.03:
         prompt = list(prompt)
         prompt[rng.randrange(len(prompt))] = POISON
     return prompt
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_random_schedule(seed):
+def run_schedule(seed):
     rng = random.Random(seed)
     pages = rng.choice([60, 130, 1000])
     sim = Simulation(
         seqs=rng.choice([1, 2, 4, 9]),
-        budget=rng.choice([1, 3, 16, 200]),
+        budget=rng.choice([1, 3, 16, 200, 200]),
         pages=pages,
         snapshots=rng.choice([0, 1, 3, 30]),
+        boundaries=rng.random() < 0.7,
+        interval=rng.choice([0, 0, 1, 7, 40]),
+        ring=rng.choice([0, 1, 3, 16]),
+        host=rng.choice([0, 70, 300, 10_000]),
     )
+    sim.stop_token = rng.choice([None, 0])
     history = []
     for _ in range(120):
         action = rng.random()
         if action < 0.2:
-            for _ in range(rng.choice([1, 1, 5]) if len(sim.open) < 20 else 0):
-                prompt = random_prompt(rng, history, min(pages - 5, 100))
+            for _ in range(rng.choice([1, 1, 5]) if len(sim.open) < 12 else 0):
+                prompt = random_prompt(rng, sim, history, min(pages - 5, 100))
                 sim.add(
                     prompt,
                     max_tokens=rng.randint(1, min(40, pages - len(prompt))),
                     checkpoints=tuple(sorted({rng.randint(1, len(prompt)) for _ in range(rng.choice([0, 0, 1, 6]))})),
+                    boundary=max(0, len(prompt) - rng.choice([1, 4])),
                     cache_salt=rng.choice([None, None, None, "tenant"]),
                     has_siblings=rng.random() < 0.1,
                     private=rng.random() < 0.05,
                 )
-        elif action < 0.3 and sim.open:
+        elif action < 0.27 and sim.open:
             sim.abort(rng.choice(list(sim.open)))
-        elif action < 0.31:
+        elif action > 0.99:
             sim.scheduler.reset_prefix_cache()
         else:
             sim.step()
         sim.check_books()
     sim.drain()
-    assert sim.finished
     sim.assert_nothing_is_held()
+    return sim
+
+
+@pytest.mark.parametrize("first_seed", range(0, 160, 20))
+def test_random_schedules(first_seed):
+    simulations = [run_schedule(seed) for seed in range(first_seed, first_seed + 20)]
+    for counter in ("preemptions", "host_loads", "device_hit_tokens", "reuse_lost_tokens", "snapshots_skipped"):
+        assert any(getattr(sim.counters, counter) for sim in simulations), f"no schedule reached {counter}"
+    assert any(sim.failed for sim in simulations)

@@ -89,7 +89,7 @@ def test_the_others_take_over_where_the_first_left_off(after_steps, how):
     first, *others = [sim.add(prompt) for prompt in fan_out(130, 4)]
     for _ in range(after_steps):
         sim.step()
-    sim.abort(first) if how == "abort" else sim.scheduler._preempt(first.seat)
+    sim.abort(first) if how == "abort" else sim.scheduler._preempt(first.seat, back_up=True)
     sim.drain()
     assert set(others) <= set(sim.finished)
     assert sim.counters.prefill_tokens <= 130 + 5 * 5

@@ -1,0 +1,122 @@
+"""What a state is worth keeping for: the tokens that it is expected to save, against how long it has gone unused."""
+
+from collections.abc import Callable, Collection
+from itertools import pairwise
+
+from hybridlm.cache.radix_tree import Node, Reason
+from hybridlm.cache.ranking import Ranking
+
+_PERIODIC_CHANCE = 0.1
+_ANSWER_MEMORY = 0.99
+
+
+class Appraiser:
+    def __init__(self) -> None:
+        # Whether answers are ever extended depends on the template and the traffic, so it is learned.
+        self._answers = 0.0
+        self._extended_answers = 0.0
+
+    def count_answer(self) -> None:
+        self._answers = self._answers * _ANSWER_MEMORY + 1
+        self._extended_answers *= _ANSWER_MEMORY
+
+    def count_extended_answer(self) -> None:
+        self._extended_answers += 1
+
+    def chance(self, node: Node) -> float:
+        """Of a hit, relative to a boundary's."""
+        if node.marked or node.reason > Reason.ANSWER:
+            return 1
+        if node.reason is Reason.ANSWER:
+            return min(1, (self._extended_answers + 0.5) / (self._answers + 1))
+        return _PERIODIC_CHANCE
+
+
+def tokens_saved(node: Node) -> int:
+    """By a hit here, over a hit on the nearest state above that is likely to stay."""
+    is_periodic = node.reason is Reason.PERIODIC and not node.marked
+    above = node.parent
+    while above is not None and above.parent is not None:
+        lasting = above.has_state and (above.marked or (above.reason > Reason.PERIODIC and not above.superseded))
+        if lasting or (is_periodic and above.reason):
+            return node.end - above.end
+        above = above.parent
+    return node.end
+
+
+class StateRanking:
+    """The states of one tier, in the order of eviction.
+
+    This is GreedyDual-Size (Cao and Irani, 1997). When used, a state is given the priority of the last victim plus the
+    tokens that it is expected to save per byte. So a valuable state outlasts more evictions than a cheap one, but not
+    for ever.
+    """
+
+    def __init__(self, appraiser: Appraiser, size_in_bytes: Callable[[int], int]) -> None:
+        """`size_in_bytes` gives what a state takes on this tier, from the tokens that it saves."""
+        self.nodes: Ranking[Node] = Ranking()
+        self._appraiser = appraiser
+        self._size_in_bytes = size_in_bytes
+        self._floor = 0.0
+
+    def use(self, node: Node) -> None:
+        if node.superseded and not node.marked:
+            self.nodes.set(node, (False, 0.0))
+        else:
+            saved = tokens_saved(node)
+            gain = self._appraiser.chance(node) * saved / self._size_in_bytes(saved)
+            self.nodes.set(node, (node.marked, self._floor + gain))
+
+    def pop(self, in_use: Collection[Node] = ()) -> Node:
+        """Last to go is what a queued sequence needs, before that what is marked, and before that `in_use`."""
+
+        def is_special(node: Node) -> bool:
+            return bool(_needed(node)) or node in in_use
+
+        node, (_, priority) = self.nodes.pop(is_special, lambda node: (_needed(node), node.marked, node in in_use))
+        self._floor = max(self._floor, priority)
+        return node
+
+
+def _needed(node: Node) -> int:
+    """The tokens that the state spares a queued sequence."""
+    return node.end if node.waiting and not node.superseded else 0
+
+
+def supersede(boundary: Node) -> list[Node]:
+    """A request has left a state at its last stable boundary. Flag the states that it outdates, and return them.
+
+    A new chat turn leaves the previous prompt just after that prompt's boundary, and outdates all that lies beyond it:
+    the answer, and any tool loop. A step of a tool loop runs through the whole previous prompt. It outdates the step
+    before it, but not the boundary from before the loop, to which the next user message will return.
+    """
+    steps: list[tuple[Node, bool]] = []  # the last two boundaries, and whether the path ran through their prompts
+    answers, through_prompt = [], False
+    path = boundary.path()
+    for node, following in reversed(list(pairwise(path))):
+        through_prompt |= node.last_prompt_token == following.tokens[0]
+        if node.reason is Reason.ANSWER and not steps:
+            answers.append(node)
+        elif node.reason is Reason.BOUNDARY:
+            steps.append((node, through_prompt))
+            through_prompt = False
+            if len(steps) == 2:
+                break
+
+    outdated = answers
+    if steps and not steps[0][1]:
+        previous = steps[0][0]
+        current = {*path, *boundary.descendants()}
+        beyond = [] if previous.successor else [node for node in previous.descendants() if node not in current]
+        # Where the turn left the previous prompt. It has a state if the boundary's was gone by then.
+        turn_off = [node for node in boundary.path(after=previous.end)[:-1] if len(node.children) > 1][:1]
+        outdated = [previous, *turn_off, *answers, *beyond]
+    elif len(steps) == 2 and steps[1][1]:
+        outdated = [steps[0][0], *answers]
+    changed = []
+    for node in outdated:
+        # A state that several requests carry on from, each in its own way, is a fork and stays.
+        if node.users <= 1 and node.successor is not boundary:
+            node.superseded, node.successor = node.successor is None, node.successor or boundary
+            changed.append(node)
+    return changed

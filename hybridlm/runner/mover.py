@@ -1,0 +1,68 @@
+"""Carries out a plan's transfers, between the pools and pinned host memory, without waiting for them."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybridlm.cache.transfers import PAGE_BLOCK_SIZES, Block, Install, Offload, Settle, Transfer
+from hybridlm.models.decoder import Pools
+from hybridlm.models.weights import size_in_bytes
+from hybridlm.runner.programs import ProgramId, Programs
+
+MAX_STAGED_BYTES = 256 << 20
+"""A block stays in device memory until its copy ends. Beyond this much, a burst of transfers waits for the oldest."""
+SETTLE = ProgramId("settle", 1)
+MOVES = (
+    ProgramId("read_slot", 1),
+    ProgramId("write_slot", 1),
+    *(ProgramId("read_pages", size) for size in PAGE_BLOCK_SIZES),
+    *(ProgramId("write_pages", size) for size in PAGE_BLOCK_SIZES),
+)
+
+type Arrays = dict[str, jax.Array]
+
+
+class Mover:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        device = jax.devices()[0]
+        self._on_device = jax.sharding.SingleDeviceSharding(device)
+        self._on_host = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+        self._prefetched: dict[Block, Arrays] = {}
+        self._copying: deque[Any] = deque()
+
+    def prefetch(self, blocks: Iterable[Block]) -> None:
+        """Start the copies now, so that they run beside the forward pass and the next step's installs wait for none."""
+        self._prefetched = {block: self._to_device(block) for block in blocks if block.data is not None}
+
+    def run(self, pools: Pools, transfers: Iterable[Transfer]) -> Pools:
+        for transfer in transfers:
+            match transfer:
+                case Settle():
+                    pools = self._programs[SETTLE](pools, *np.array(transfer, np.int32))
+                case Offload(block, indices) if block.references or block.awaited:
+                    read = self._programs[ProgramId("read_slot" if block.kind == "slot" else "read_pages", block.size)]
+                    block.data = self._bounded(jax.device_put(read(pools, indices), self._on_host))
+                case Install(block, indices):
+                    write = ProgramId("write_slot" if block.kind == "slot" else "write_pages", block.size)
+                    arrays = self._prefetched.pop(block, None) or self._bounded(self._to_device(block))
+                    pools = self._programs[write](pools, indices, arrays)
+        while self._copying and all(array.is_ready() for array in self._copying[0].values()):
+            self._copying.popleft()
+        return pools
+
+    def pin(self, arrays: dict[str, np.ndarray]) -> Arrays:
+        """A copy in pinned host memory."""
+        return jax.device_put(arrays, self._on_host, may_alias=False)
+
+    def _to_device(self, block: Block) -> Arrays:
+        return jax.device_put(block.data, self._on_device)
+
+    def _bounded(self, arrays: Arrays) -> Arrays:
+        self._copying.append(arrays)
+        while len(self._copying) > 64 or size_in_bytes(list(self._copying)) > MAX_STAGED_BYTES:
+            jax.block_until_ready(self._copying.popleft())
+        return arrays

@@ -1,0 +1,49 @@
+"""Reads and writes whole pages or slots across all layers. A block's arrays are [items, layers, ...], by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from hybridlm.layers.batch import write_rows
+from hybridlm.layers.gated_delta import RecurrentPool
+from hybridlm.models.decoder import Pools
+from pallas_kernels import Backend
+
+PAGE_ARRAYS = ("keys", "values")
+SLOT_ARRAYS = ("states", "windows")
+
+
+def read(pools: Pools, indices: jax.Array, *, names: Sequence[str]) -> dict[str, jax.Array]:
+    layers = {name: [getattr(pool, name) for pool in pools if name in pool._fields] for name in names}
+    return {
+        name: jnp.stack([array.at[indices].get(mode="clip") for array in arrays], axis=1)
+        for name, arrays in layers.items()
+        if arrays
+    }
+
+
+def write(pools: Pools, indices: jax.Array, block: dict[str, jax.Array]) -> Pools:
+    layers = {name: iter(jnp.unstack(array, axis=1)) for name, array in block.items()}
+
+    def written(pool: Any) -> Any:
+        names = [name for name in block if name in pool._fields]
+        return pool._replace(**{name: write_rows(getattr(pool, name), indices, next(layers[name])) for name in names})
+
+    return [written(pool) for pool in pools]
+
+
+def settle(
+    pools: Pools,
+    row: jax.Array,
+    ring_count: jax.Array,
+    read_slot: jax.Array,
+    write_slot: jax.Array,
+    *,
+    backend: Backend,
+) -> Pools:
+    return [
+        pool.settle(row, ring_count, read_slot, write_slot, backend) if isinstance(pool, RecurrentPool) else pool
+        for pool in pools
+    ]

@@ -1,0 +1,144 @@
+"""The files of a saved cache: a manifest, and the Orbax checkpoints that it names.
+
+The manifest is replaced last and in one move, so the folder holds the old save or the new one at every moment.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+FORMAT = "hybridlm prefix cache"
+VERSION = 1
+_MANIFEST = "manifest.json"
+_DATA_NAME = re.compile(r"data-[0-9a-f]{32}")
+
+type Part = dict[str, np.ndarray]
+
+
+class Writer:
+    def __init__(self, data: Path) -> None:
+        self._data = data
+        self.parts: list[dict[str, Any]] = []
+
+    def add_part(self, arrays: Part, entries: list[dict[str, Any]]) -> None:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(self._data / str(len(self.parts)), arrays)
+        self.parts.append({"entries": entries})
+
+
+@contextmanager
+def writing(folder: Path, header: dict[str, Any]) -> Iterator[Writer]:
+    """The save takes effect when the block ends. If the block raises, the folder stays as it was."""
+    _check_is_ours(folder)
+    data = folder.absolute() / f"data-{uuid.uuid4().hex}"
+    data.mkdir(parents=True)
+    try:
+        yield (writer := Writer(data))
+        files = {str(path.relative_to(data).as_posix()): path for path in sorted(data.rglob("*")) if path.is_file()}
+        body = {
+            **header,
+            "data": data.name,
+            "parts": writer.parts,
+            "files": {n: _hash(p) for n, p in files.items()},
+        }
+        draft = data / _MANIFEST
+        draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, "sha256": _hash_json(body), "body": body}))
+        for path in (*data.rglob("*"), data):
+            _sync(path)
+        os.replace(draft, folder / _MANIFEST)
+    except BaseException:
+        if not _is_current(folder, data):
+            shutil.rmtree(data, ignore_errors=True)
+        raise
+    _sync(folder)
+    for path in folder.iterdir():
+        if _DATA_NAME.fullmatch(path.name) and path.name != data.name:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise ValueError(f"{folder} holds no saved prefix cache: it has no {_MANIFEST}.") from None
+        except ValueError:
+            raise self._damaged(_MANIFEST) from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError(f"{folder} holds no saved prefix cache: its {_MANIFEST} belongs to something else.")
+        if manifest.get("version") != VERSION:
+            raise ValueError(
+                f"The prefix cache in {folder} has format version {manifest.get('version')!r}, and this release reads "
+                f"version {VERSION}. Upgrade hybridlm."
+            )
+        if manifest.get("sha256") != _hash_json(manifest.get("body")):
+            raise self._damaged(_MANIFEST)
+        self.header: dict[str, Any] = manifest["body"]
+        self._data = folder.absolute() / self.header["data"]
+
+    def verify(self) -> None:
+        for name, expected in self.header["files"].items():
+            if not (self._data / name).is_file() or _hash(self._data / name) != expected:
+                raise self._damaged(f"{self._data.name}/{name}")
+
+    def parts(self) -> Iterator[tuple[Part, list[dict[str, Any]]]]:
+        for index, part in enumerate(self.header["parts"]):
+            with _checkpointer() as checkpointer:
+                arrays = checkpointer.restore(self._data / str(index))
+            yield jax.tree.map(np.asarray, arrays), part["entries"]
+
+    def _damaged(self, name: str) -> ValueError:
+        return ValueError(
+            f"The prefix cache in {self._folder} is truncated or corrupt: {name} is missing or not as it was saved. "
+            "Nothing was loaded."
+        )
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint  # takes seconds, and most programs never save
+
+    return orbax.checkpoint.PyTreeCheckpointer()
+
+
+def _check_is_ours(folder: Path) -> None:
+    """A save replaces only an earlier save, finished or not."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"Cannot save the prefix cache to {folder}, which is a file. Give a folder.")
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    has_data = any(_DATA_NAME.fullmatch(name) for name in names)
+    if _MANIFEST in names and not has_data and FORMAT.encode() not in (folder / _MANIFEST).read_bytes()[:100]:
+        raise ValueError(f"Cannot save the prefix cache to {folder}, whose {_MANIFEST} belongs to something else.")
+
+
+def _is_current(folder: Path, data: Path) -> bool:
+    """An interrupt can land just after the manifest has been replaced."""
+    return (folder / _MANIFEST).is_file() and data.name.encode() in (folder / _MANIFEST).read_bytes()
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

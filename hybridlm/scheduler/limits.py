@@ -1,0 +1,43 @@
+"""The sizes that scheduler and runner agree on."""
+
+from dataclasses import dataclass, field
+
+from hybridlm.cache.host_tier import HostBudget
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    num_snapshot_slots: int
+    reserves_boundaries: bool = field(default=False, repr=False)
+    snapshot_interval: int = field(default=0, repr=False)
+    ring_length: int = field(default=0, repr=False)
+    """0 without ReplaySSM."""
+    host: HostBudget = field(default=HostBudget(), repr=False)
+
+    @property
+    def num_running_slots(self) -> int:
+        """Each sequence's own slot, and the one reserved for its last stable boundary."""
+        return self.max_num_seqs * (1 + self.reserves_boundaries)
+
+    @property
+    def num_slots(self) -> int:
+        """With the zero slot."""
+        return 1 + self.num_running_slots + self.num_snapshot_slots
+
+    @property
+    def max_new_snapshots(self) -> int:
+        """Per step, reserved ones aside. It bounds the step's tables: one prompt's markers, and a fork per sequence."""
+        return min(self.num_snapshot_slots, self.max_num_seqs + 32)
+
+    @property
+    def max_slots_written(self) -> int:
+        return self.num_running_slots + self.max_new_snapshots
+
+    @property
+    def max_segments(self) -> int:
+        """A segment ends where a slot is written for good, or at a fork."""
+        return self.max_slots_written + self.max_num_seqs

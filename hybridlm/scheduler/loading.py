@@ -1,0 +1,46 @@
+"""Brings prefixes back from the host, a bounded amount per step, while the other sequences run.
+
+What is planned here is copied to the device beside this step's forward pass, and put in the pools before the next.
+"""
+
+from hybridlm.cache import Node, PrefixCache
+from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.sequence import Seat
+
+LOAD_BYTES_PER_STEP = 64 << 20
+"""About what PCIe carries in a short decode step, so that no pass waits for a copy."""
+
+
+def state_on_host(seat: Seat) -> Node | None:
+    """The deepest one that is ahead of a prefilling seat."""
+    return next((node for node in reversed(seat.remaining_path()) if node.host_state is not None), None)
+
+
+def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> None:
+    """Call it after the step's prefill has been planned: nothing in that step may read what is loaded here."""
+    sizes, budget = cache.host.budget, LOAD_BYTES_PER_STEP
+    loaded = set()
+    for seat in seats:
+        target = state_on_host(seat)
+        if target is None or target.snapshot is not None or target in loaded:
+            continue
+        for node in target.path(after=seat.position):
+            if not node.written:
+                fitting = budget // sizes.page_bytes
+                if fitting < len(node.tokens):
+                    if fitting > 0:
+                        cache.host.load_pages(node.split(fitting))
+                    return
+                cache.host.load_pages(node)
+                budget -= len(node.tokens) * sizes.page_bytes
+        if budget <= 0:
+            return
+        budget -= sizes.slot_bytes
+        counters.host_loads += 1
+        counters.host_hit_tokens += target.end - seat.position
+        seat.node, seat.position, seat.slot = target, target.end, cache.slots.for_writing(seat.slot, 1)
+        cache.host.load_state(target, seat.slot)
+        cache.rerank([target])
+        if cache.admit([target], in_use=[target]):
+            cache.keep(target, seat.slot)
+        loaded.add(target)

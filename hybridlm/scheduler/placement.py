@@ -1,0 +1,138 @@
+"""Where snapshots go: markers, the last stable boundary, forks, every N tokens, and where a sequence leaves off."""
+
+import numpy as np
+
+from hybridlm.cache import Node, PrefixCache, Reason
+from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.cache.transfers import Settle
+from hybridlm.cache.worth import supersede
+from hybridlm.scheduler.limits import Limits
+from hybridlm.scheduler.sequence import Seat, Sequence
+
+
+class Placement:
+    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+        self._cache = cache
+        self._limits = limits
+
+    def lay_path(self, sequence: Sequence) -> None:
+        """Put a sequence's tokens in the tree, with a node that ends at each checkpoint known in advance."""
+        tokens = np.array(sequence.tokens[:-1], np.int32)
+        if sequence.private:
+            sequence.leaf, sequence.boundary_node = self._cache.forest.root(sequence).extend(tokens), None
+            return
+        # A checkpoint at the prompt's end moves before its last token, which a hit must leave to compute.
+        prompt_end = len(sequence.computed) - 1
+        marked = {min(position, prompt_end) for position in sequence.checkpoints}
+        boundary = sequence.boundary if self._limits.reserves_boundaries else None
+        interval = self._limits.snapshot_interval
+        periodic = range(interval, len(tokens) + 1, interval) if interval else ()
+
+        node = self._cache.forest.root(sequence.cache_salt)
+        nodes = {}
+        for position in sorted({*marked, *periodic, boundary or 0, prompt_end, len(tokens)}):
+            node = nodes[position] = node.extend(tokens[node.end : position])
+        sequence.leaf, sequence.boundary_node = node, nodes[boundary] if boundary else None
+        for position in periodic:
+            nodes[position].shared_early = True
+        for position in marked:
+            nodes[position].marked = True
+        self._cache.rerank(nodes[position] for position in marked)
+        nodes[prompt_end].last_prompt_token = sequence.tokens[prompt_end]
+        nodes[prompt_end].shared_early |= sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS
+        if boundary:
+            nodes[boundary].reason, nodes[boundary].shared_early = Reason.BOUNDARY, True
+        if any(node.reason is Reason.ANSWER and not node.superseded for node in node.path()):
+            self._cache.appraiser.count_extended_answer()
+
+    def wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
+        """During prefill, when the seats of `branches` reach the node's end together."""
+        if not node.shareable or node not in self._cache.forest or branches[0][0].sequence.private:
+            return False
+        following = [branch[0].next_node(node) for branch in branches]
+        queued_sequences_leave_here = node.waiting > sum(child.waiting for child in following if child)
+        match_ends_here = node.written and not all(child and child.written for child in following)
+        is_fork = len(branches) > 1 or match_ends_here
+        if queued_sequences_leave_here or (is_fork and node.end - last_checkpoint >= MIN_SHARED_TOKENS):
+            node.superseded = False
+            if node.reason is not Reason.ANSWER or len(node.children) > 1:  # to extend an answer once is no fork
+                node.reason = max(node.reason, Reason.FORK)
+        elif self._is_periodic(node.end):
+            node.reason = max(node.reason, Reason.PERIODIC)
+        else:
+            return node.marked or node.reservations > 0
+        return True
+
+    def before_decode(self, seat: Seat) -> None:
+        """A periodic snapshot within an answer is a copy, so the seat keeps its slot and its ring."""
+        if not self._is_periodic(seat.position) or seat.sequence.private or seat.position == seat.sequence.leaf.end:
+            return
+        node = self._publish(seat, Reason.PERIODIC)
+        if node is not None and node.snapshot is None and self._cache.admit([node]):
+            slot = self._cache.keep_in_new_slot(node)
+            self._cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, slot))
+
+    def leave(self, seat: Seat, reason: Reason | None, *, stays_queued: bool) -> None:
+        """Give up a seat's path. The cache gets its reserved snapshot and, given a reason, its own state."""
+        cache, sequence, boundary = self._cache, seat.sequence, seat.sequence.boundary_node
+        joining = self._hand_over(seat, reason, stays_queued)
+        in_use = []
+        if boundary is not None:
+            boundary.reservations -= 1
+            if boundary.snapshot is not None:
+                joining.append(boundary)
+                in_use = self._review(boundary)
+        # Before the contest for slots, so that a sequence counts as waiting for these states only if it is.
+        cache.unpin(sequence.leaf)
+        if not stays_queued:
+            cache.unregister(sequence.leaf)
+        cache.admit(joining, in_use)
+
+    def _review(self, boundary: Node) -> list[Node]:
+        """Rank anew what a conversation has left so far. Returns the states that it may still come back to."""
+        boundary.superseded = False
+        self._cache.rerank(supersede(boundary))
+        states = [node for node in boundary.path() if node.has_state]
+        in_use = [node for node in states if not node.superseded and (node.marked or node.reason > Reason.PERIODIC)]
+        self._cache.rerank(in_use)
+        return in_use
+
+    def _hand_over(self, seat: Seat, reason: Reason | None, stays_queued: bool) -> list[Node]:
+        """The seat's slot becomes the snapshot as it is, with no copy."""
+        cache = self._cache
+        if seat.prefilling:
+            others_can_take_over = seat.position and (seat.node.waiting or stays_queued) and seat.node in cache.forest
+            node = seat.node if others_can_take_over else None
+        else:
+            node = self._publish(seat, reason) if reason else None
+        if node is None:
+            return []
+        node.reason = max(node.reason, Reason.PERIODIC)
+        if node.snapshot is None:
+            if seat.ring_count:
+                cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, seat.slot))
+            cache.keep(node, seat.slot)
+        if reason is Reason.ANSWER:
+            cache.appraiser.count_answer()
+        return [node]
+
+    def _is_periodic(self, position: int) -> bool:
+        return self._limits.snapshot_interval > 0 and position % self._limits.snapshot_interval == 0
+
+    def _publish(self, seat: Seat, reason: Reason) -> Node | None:
+        """Put the tokens that a decoding seat's state has really consumed in the tree, and return their last node."""
+        sequence = seat.sequence
+        if sequence.leaf not in self._cache.forest:
+            return None
+        # The logits that follow the last known token have not been seen yet.
+        for end, verified in ((min(seat.position, len(sequence.tokens) - 1), True), (seat.position, False)):
+            tokens = np.array(sequence.tokens[sequence.leaf.end : end], np.int32)
+            pages = np.array(seat.pages[: len(tokens)], np.int32)
+            extended = self._cache.extend_pinned(sequence.leaf, tokens, pages, verified=verified)
+            if extended is None:
+                return None
+            sequence.leaf, unused = extended
+            seat.pages = seat.pages[len(tokens) :]
+            seat.duplicate_pages += unused.tolist()
+        sequence.leaf.reason, sequence.leaf.superseded = max(sequence.leaf.reason, reason), False
+        return sequence.leaf

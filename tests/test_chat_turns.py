@@ -1,0 +1,95 @@
+"""Long chats with the embedded model, whose template drops earlier think blocks. Each turn pays for what is new."""
+
+import json
+import re
+from itertools import pairwise
+
+import pytest
+
+from hybridlm import LLM, SamplingParams
+from hybridlm.models.checkpoint import DEMO_FOLDER
+
+EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
+PARAMS = SamplingParams(temperature=0, max_tokens=40, logprobs=5)
+OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_num_seqs": 2, "max_num_batched_tokens": 128}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return LLM("demo", num_snapshot_slots=4, enable_linear_replayssm=True, **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def uncached():
+    return LLM("demo", enable_prefix_caching=False, **OPTIONS)
+
+
+class Conversation:
+    def __init__(self, llm, uncached, *, thinking, door, tools=None):
+        llm.reset_prefix_cache()
+        self.llm, self.uncached, self.thinking, self.door, self.tools = llm, uncached, thinking, door, tools
+        self.messages = [{"role": "system", "content": EXAMPLE["listing"]}]
+
+    def send(self, role, content):
+        """Returns the result, checked against an engine with no cache, and adds the answer to the history."""
+        self.messages.append({"role": role, "content": content})
+        variables = {"enable_thinking": self.thinking}
+        if self.door == "chat":
+            (result,) = self.llm.chat(self.messages, PARAMS, tools=self.tools, chat_template_kwargs=variables)
+        else:
+            tokenizer = self.llm.get_tokenizer()
+            text = tokenizer.apply_chat_template(
+                self.messages, tools=self.tools, add_generation_prompt=True, tokenize=False, **variables
+            )
+            (result,) = self.llm.generate({"prompt_token_ids": tokenizer.encode(text)}, PARAMS)
+        (right,) = self.uncached.generate({"prompt_token_ids": result.prompt_token_ids}, PARAMS)
+        assert result.outputs[0].token_ids == right.outputs[0].token_ids
+        for ours, theirs in zip(result.outputs[0].logprobs, right.outputs[0].logprobs, strict=True):
+            values = [[entry.logprob for entry in entries.values()] for entries in (ours, theirs)]
+            assert values[0] == pytest.approx(values[1], abs=1e-3)
+
+        thought, _, reply = result.outputs[0].text.rpartition("</think>")
+        message = {"role": "assistant", "content": reply.strip(), "reasoning_content": thought.strip()}
+        if call := re.search(r"<function=(\w+)>\n<parameter=(\w+)>\n(.*)\n", reply):
+            message |= {"content": "", "tool_calls": [{"function": {"name": call[1], "arguments": {call[2]: call[3]}}}]}
+        self.messages.append(message)
+        return result
+
+
+def computed(result):
+    return len(result.prompt_token_ids) - result.num_cached_tokens
+
+
+@pytest.mark.parametrize("door", ["chat", "token ids"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_ten_turns_cost_the_same(engine, uncached, thinking, door):
+    conversation = Conversation(engine, uncached, thinking=thinking, door=door)
+    first, *later = (conversation.send("user", "What is the color?") for _ in range(10))
+    assert len({computed(result) for result in later}) == 1
+    assert computed(later[0]) < 30 < computed(first)
+
+
+@pytest.mark.parametrize("door", ["chat", "token ids"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_ten_turns_with_tool_loops(engine, uncached, thinking, door):
+    conversation = Conversation(engine, uncached, thinking=thinking, door=door, tools=[EXAMPLE["tool"]])
+    asked = []
+    for _ in range(10):
+        asked.append(previous := conversation.send("user", EXAMPLE["tool_question"]))
+        assert len(asked) > 1 or "tool_calls" in conversation.messages[-1]
+        for _ in range(3):  # more snapshots than there are slots
+            result = conversation.send("tool", '{"in_stock": true}')
+            answered = previous.prompt_token_ids + previous.outputs[0].token_ids
+            if len(asked) == 1 and previous is asked[0]:
+                assert result.num_cached_tokens == len(answered)
+            assert computed(result) < 70
+            previous = result
+    for earlier, result in pairwise(asked):
+        # All but the generation prompt: the snapshot from before the loop has outlived it.
+        assert len(earlier.prompt_token_ids) - 8 <= result.num_cached_tokens < len(earlier.prompt_token_ids)
+
+
+def test_with_the_option_off_a_turn_is_still_right_and_gets_no_boundary(uncached):
+    llm = LLM("demo", mamba_save_last_snapshot=False, **OPTIONS)
+    conversation = Conversation(llm, uncached, thinking=True, door="chat")
+    assert [conversation.send("user", "What is the color?").num_cached_tokens for _ in range(2)] == [0, 0]
