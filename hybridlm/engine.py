@@ -18,6 +18,7 @@ class Engine:
         self._loop = loop
         self._factory = factory
         self._open: dict[str, Request] = {}
+        self._due: dict[Request, None] = {}  # kept until returned, so that an interrupted step loses no output
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request. Those added between the same two steps are queued together, and share their prefixes."""
@@ -39,13 +40,15 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Start one forward pass, and return the requests that the pass before it advanced, each whole so far."""
         self._loop.step()
-        outputs = []
-        for request in self._loop.take_advanced():
-            if self._open.get(request.request_id, request) is not request:
-                continue  # aborted, and its id is in use again
-            outputs.append(request.output())
-            if request.finished:
-                self._open.pop(request.request_id, None)
+        with deferred_interrupt():
+            self._due.update(dict.fromkeys(self._loop.take_advanced()))
+        with self._loop.paused():
+            # An aborted request is left out if its id is in use again.
+            outputs = [due.output() for due in self._due if self._open.get(due.request_id, due) is due]
+        for output in outputs:
+            if output.finished:
+                self._open.pop(output.request_id, None)
+        self._due = {}
         return outputs
 
     def has_unfinished_requests(self) -> bool:

@@ -127,7 +127,8 @@ class LLM:
             while not finished:
                 while request.num_generated == shown and not request.finished:
                     self._loop.step()
-                shown, output = request.num_generated, request.output()
+                with self._loop.paused():
+                    shown, output = request.num_generated, request.output()
                 finished = output.finished
                 yield output
         finally:

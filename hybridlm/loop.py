@@ -55,7 +55,7 @@ class Loop:
         with self._lock:
             self._abandoned += requests
             # The garbage collector can close a stream in the middle of a step. That step's end then does the work.
-            if not self._busy:
+            if self._abandoned and not self._busy:
                 with self._change():
                     pass
 

@@ -1,8 +1,9 @@
 """Every engine option, declared once for `LLM`'s keywords and the command line's flags."""
 
 import difflib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, Self
@@ -21,7 +22,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
 )
 
 
-def _option(default: Any, kind: type, help: str, **constraints: Any) -> Any:
+def _option(default: Any, kind: Callable[[str], Any], help: str, **constraints: Any) -> Any:
     return field(default=default, metadata={"kind": kind, "help": help, **constraints})
 
 
@@ -33,6 +34,9 @@ class Options:
     revision: str | None = _option(None, str, "branch, tag or commit of a model on the hub")
     seed: int = _option(0, int, "seeds requests that have no seed, and dummy weights", minimum=0)
     trust_remote_code: bool = _option(False, bool, "let the checkpoint's tokenizer run its own code")
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+        None, json.loads, 'most items of each medium in a prompt, as JSON: {"image": 0}'
+    )
     dtype: str = _option(
         "auto", str, "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
     )
@@ -54,7 +58,7 @@ class Options:
     mamba_checkpoint_token: str = _option("<|mamba_checkpoint|>", str, "the marker")
     mamba_save_last_snapshot: bool = _option(True, bool, "snapshot at the last stable boundary of each prompt")
     mamba_state_cache_interval: int = _option(2048, int, "a snapshot every N tokens; 0 is off", minimum=0)
-    enable_linear_replayssm: bool | None = _option(None, bool, "decode from a ring of recent inputs")
+    enable_linear_replayssm: bool = _option(False, bool, "decode from a ring of recent inputs")
     linear_replayssm_cache_len: int = _option(16, int, "the ring's length", minimum=1, maximum=64)
     host_cache_bytes: int = _option(0, int, "size of the host-memory tier", minimum=0)
     enforce_eager: bool = _option(False, bool, "skip the warm-up, and compile each program at its first use")
@@ -75,6 +79,10 @@ class Options:
             elif rules["kind"] is str and not (isinstance(value, str) and value):
                 raise ValueError(f"{name} must be a non-empty string, got {value!r}.")
         number("gpu_memory_utilization", self.gpu_memory_utilization, above=0, at_most=1)
+        if not isinstance(self.limit_mm_per_prompt, Mapping | None):
+            raise ValueError(f"limit_mm_per_prompt must map media to counts, got {self.limit_mm_per_prompt!r}.")
+        for medium, count in (self.limit_mm_per_prompt or {}).items():
+            integer(f"limit_mm_per_prompt[{medium!r}]", count, 0)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

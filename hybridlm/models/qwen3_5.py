@@ -6,6 +6,7 @@ from typing import Any
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.models.decoder import DecoderConfig, MixerConfig
+from pallas_kernels.checks import check_groups, check_head_size
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
@@ -24,10 +25,14 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
             raise ValueError(f"config.json needs a positive integer for {name}, and has {value!r}.")
         return value
 
+    def head(name: str, default: int) -> int:
+        check_head_size(f"{name} in config.json", size(name, default))
+        return size(name, default)
+
     def rotary(name: str, default: float) -> float:
         return float(rope.get(name, text.get(name, default)))
 
-    head_size = size("head_dim", 256)
+    head_size = head("head_dim", 256)
     attention = AttentionConfig(
         heads=size("num_attention_heads"),
         kv_heads=size("num_key_value_heads"),
@@ -38,15 +43,12 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
     gated_delta = GatedDeltaConfig(
         key_heads=size("linear_num_key_heads", 16),
         value_heads=size("linear_num_value_heads", 32),
-        key_size=size("linear_key_head_dim", 128),
-        value_size=size("linear_value_head_dim", 128),
+        key_size=head("linear_key_head_dim", 128),
+        value_size=head("linear_value_head_dim", 128),
         convolution_width=size("linear_conv_kernel_dim", 4),
     )
-    if attention.heads % attention.kv_heads or gated_delta.value_heads % gated_delta.key_heads:
-        raise ValueError(
-            "In config.json, num_key_value_heads must divide num_attention_heads, and linear_num_key_heads must "
-            "divide linear_num_value_heads."
-        )
+    check_groups("num_attention_heads", attention.heads, "num_key_value_heads", attention.kv_heads)
+    check_groups("linear_num_value_heads", gated_delta.value_heads, "linear_num_key_heads", gated_delta.key_heads)
     kinds: dict[str, MixerConfig] = {"full_attention": attention, "linear_attention": gated_delta}
     depth, interval = size("num_hidden_layers"), size("full_attention_interval", 4)
     layer_types = text.get("layer_types") or [

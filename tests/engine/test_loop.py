@@ -184,3 +184,13 @@ def test_nothing_compiles_after_warm_up(tiny_model):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert llm.stats().compilations == compilations > 0
+
+
+def test_a_dropped_engine_frees_its_weights_and_pools(tiny_model):
+    gc.collect()
+    before = len(jax.live_arrays())
+    llm = LLM(tiny_model, dtype="float32", enforce_eager=True, **LIMITS)
+    generate(llm, [tokens(9, 1)], greedy(1))
+    del llm
+    gc.collect()
+    assert len(jax.live_arrays()) == before
