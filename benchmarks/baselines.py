@@ -24,7 +24,7 @@ class LeastRecentlyUsed(StateRanking):
 class OurPlaces(Placement):
     """Our snapshots, without the judgement of which are outdated or still of use, which plain LRU lacks."""
 
-    def _review(self, boundary: Node) -> list[Node]:
+    def _review(self, boundary: Node, tokens: list[int]) -> list[Node]:
         return []
 
 

@@ -89,6 +89,17 @@ def test_ten_turns_with_tool_loops(engine, uncached, thinking, door):
         assert len(earlier.prompt_token_ids) - 8 <= result.num_cached_tokens < len(earlier.prompt_token_ids)
 
 
+def test_the_snapshot_from_before_a_tool_loop_outlives_a_restart_within_the_loop(engine, uncached, tmp_path):
+    conversation = Conversation(engine, uncached, thinking=True, door="chat", tools=[EXAMPLE["tool"]])
+    first = conversation.send("user", EXAMPLE["tool_question"])
+    engine.save_prefix_cache(tmp_path)
+    engine.reset_prefix_cache()
+    engine.load_prefix_cache(tmp_path)
+    for _ in range(4):
+        conversation.send("tool", '{"in_stock": true}')
+    assert conversation.send("user", "What is the color?").num_cached_tokens >= len(first.prompt_token_ids) - 8
+
+
 def test_with_the_option_off_a_turn_is_still_right_and_gets_no_boundary(uncached):
     llm = LLM("demo", mamba_save_last_snapshot=False, **OPTIONS)
     conversation = Conversation(llm, uncached, thinking=True, door="chat")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridlm.cache.radix_tree import Forest, Node
-from hybridlm.cache.transfers import Block, Install, Offload, Transfer, new_extents, placements
+from hybridlm.cache.transfers import Block, Offload, Transfer, new_extents, placements
 from hybridlm.cache.worth import Appraiser, StateRanking
 
 
@@ -35,8 +35,7 @@ class HostTier:
 
     def take_state(self, node: Node, filled: Block | None = None) -> None:
         """The node's snapshot is about to leave the device, or its state is given and finds no slot there."""
-        outdated = node.superseded and not node.marked
-        if node.host_state is not None or outdated or self.budget.prefix_bytes(node.end) > self.budget.capacity:
+        if node.host_state is not None or self.budget.prefix_bytes(node.end) > self.budget.capacity:
             return
         node.host_state = filled or Block("slot", 1)
         if filled is None:
@@ -53,19 +52,6 @@ class HostTier:
             node.host_pages = new_extents(len(node.pages))
             self._transfers += [Offload(*placement) for placement in placements(node.host_pages, node.pages)]
             self._spend(len(node.pages) * self.budget.page_bytes)
-
-    def load_pages(self, node: Node) -> None:
-        """Into the pages that pinning has given the node. The host keeps its copy."""
-        assert node.host_pages is not None and node.pages is not None
-        for block, pages in placements(node.host_pages, node.pages):
-            block.awaited = True
-            self._transfers.append(Install(block, pages))
-        node.written = True
-
-    def load_state(self, node: Node, slot: int) -> None:
-        assert node.host_state is not None
-        node.host_state.awaited = True
-        self._transfers.append(Install(node.host_state, np.array([slot], np.int32)))
 
     def drop(self, node: Node) -> None:
         if node.host_state is None:

@@ -13,7 +13,7 @@ from hybridlm.cache.allocators import ZERO_SLOT, Ints, PageAllocator, SlotAlloca
 from hybridlm.cache.host_tier import HostBudget, HostTier
 from hybridlm.cache.radix_tree import Forest, Node
 from hybridlm.cache.ranking import Ranking
-from hybridlm.cache.transfers import Transfer
+from hybridlm.cache.transfers import Block, Extent, Install, Transfer, placements
 from hybridlm.cache.worth import Appraiser, StateRanking
 
 
@@ -120,7 +120,17 @@ class PrefixCache:
         self._num_pinned_pages -= len(pages)
         self.pages.release(pages)
 
+    def install_pages(self, node: Node, extents: list[Extent]) -> None:
+        """From host memory into the pages that pinning has given the node."""
+        assert node.pages is not None
+        for block, pages in placements(extents, node.pages):
+            self._install(block, pages)
+        node.written = True
+
     # Snapshots
+
+    def install_state(self, block: Block, slot: int) -> None:
+        self._install(block, np.array([slot], np.int32))
 
     def keep(self, node: Node, slot: int) -> None:
         """Hold `slot`, which has the state at the node's end. The node is reserved, or goes through `admit`."""
@@ -177,6 +187,10 @@ class PrefixCache:
         for root in list(self.forest.roots.values()):
             self.purge(root)
         self.forest.clear()
+
+    def _install(self, block: Block, indices: Ints) -> None:
+        block.awaited = True
+        self.transfers.append(Install(block, indices))
 
     def _add_users(self, leaf: Node, count: int) -> None:
         for node in (leaf.root, *leaf.path()):

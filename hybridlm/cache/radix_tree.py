@@ -55,7 +55,7 @@ class Node:
         self.marked = False  # a prompt asked for a checkpoint at `end`
         self.reason = Reason.NONE
         self.shared_early = False  # exempt from MIN_SHARED_TOKENS
-        self.last_prompt_token: int | None = None  # of a prompt that had only this token left here
+        self.prompt_tail: list[int] = []  # at a boundary, the rest of the latest prompt that had it
         self.successor: Node | None = None  # where the first request that carried on from here left its boundary
         self.superseded = False
         self.last_used = 0

@@ -1,7 +1,6 @@
 """What a state is worth keeping for: the tokens that it is expected to save, against how long it has gone unused."""
 
 from collections.abc import Callable, Collection
-from itertools import pairwise
 
 from hybridlm.cache.radix_tree import Node, Reason
 from hybridlm.cache.ranking import Ranking
@@ -80,43 +79,41 @@ class StateRanking:
 
 def _needed(node: Node) -> int:
     """The tokens that the state spares a queued sequence."""
-    return node.end if node.waiting and not node.superseded else 0
+    return tokens_saved(node) if node.waiting and not node.superseded else 0
 
 
-def supersede(boundary: Node) -> list[Node]:
-    """A request has left a state at its last stable boundary. Flag the states that it outdates, and return them.
+def supersede(boundary: Node, tokens: list[int]) -> list[Node]:
+    """A request for `tokens` has left a state at its boundary. Flag the states that it outdates, and return them.
 
     A new chat turn leaves the previous prompt just after that prompt's boundary, and outdates all that lies beyond it:
     the answer, and any tool loop. A step of a tool loop runs through the whole previous prompt. It outdates the step
     before it, but not the boundary from before the loop, to which the next user message will return.
     """
-    steps: list[tuple[Node, bool]] = []  # the last two boundaries, and whether the path ran through their prompts
-    answers, through_prompt = [], False
     path = boundary.path()
-    for node, following in reversed(list(pairwise(path))):
-        through_prompt |= node.last_prompt_token == following.tokens[0]
-        if node.reason is Reason.ANSWER and not steps:
-            answers.append(node)
-        elif node.reason is Reason.BOUNDARY:
-            steps.append((node, through_prompt))
-            through_prompt = False
-            if len(steps) == 2:
-                break
+    earlier = [node for node in path[:-1] if node.reason is Reason.BOUNDARY][-2:]
+    since = boundary.path(after=earlier[-1].end if earlier else 0)[:-1]
+    passed = [node for node in since if node.reason is Reason.ANSWER]
+    abandoned = []
 
-    outdated = answers
-    if steps and not steps[0][1]:
-        previous = steps[0][0]
-        current = {*path, *boundary.descendants()}
-        beyond = [] if previous.successor else [node for node in previous.descendants() if node not in current]
-        # Where the turn left the previous prompt. It has a state if the boundary's was gone by then.
-        turn_off = [node for node in boundary.path(after=previous.end)[:-1] if len(node.children) > 1][:1]
-        outdated = [previous, *turn_off, *answers, *beyond]
-    elif len(steps) == 2 and steps[1][1]:
-        outdated = [steps[0][0], *answers]
-    changed = []
-    for node in outdated:
-        # A state that several requests carry on from, each in its own way, is a fork and stays.
-        if node.users <= 1 and node.successor is not boundary:
-            node.superseded, node.successor = node.successor is None, node.successor or boundary
-            changed.append(node)
-    return changed
+    def runs_through(node: Node) -> bool:
+        return tokens[node.end : node.end + len(node.prompt_tail)] == node.prompt_tail
+
+    def is_fork(node: Node) -> bool:
+        """Other requests carry on from it too, each in its own way."""
+        return node.successor is not None or node.users > boundary.users
+
+    if earlier and not runs_through(previous := earlier[-1]):
+        # Where the turn leaves the previous prompt has a state if the boundary's was gone by then.
+        passed += [previous, *[node for node in since if len(node.children) > 1][:1]]
+        if not is_fork(previous):
+            current = {*path, *boundary.descendants()}
+            abandoned = [node for node in previous.descendants() if node not in current]
+    elif len(earlier) == 2 and runs_through(earlier[0]):
+        passed.append(earlier[1])
+
+    for node in passed:
+        if node.successor is not boundary:
+            node.superseded, node.successor = not is_fork(node), node.successor or boundary
+    for node in abandoned:
+        node.superseded = True
+    return passed + abandoned

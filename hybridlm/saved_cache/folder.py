@@ -92,11 +92,9 @@ class Reader:
             if not (self._data / name).is_file() or _hash(self._data / name) != expected:
                 raise self._damaged(f"{self._data.name}/{name}")
 
-    def parts(self) -> Iterator[tuple[Part, list[dict[str, Any]]]]:
-        for index, part in enumerate(self.header["parts"]):
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(self._data / str(index))
-            yield jax.tree.map(np.asarray, arrays), part["entries"]
+    def part(self, index: int) -> Part:
+        with _checkpointer() as checkpointer:
+            return jax.tree.map(np.asarray, checkpointer.restore(self._data / str(index)))
 
     def _damaged(self, name: str) -> ValueError:
         return ValueError(

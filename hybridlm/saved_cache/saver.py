@@ -2,27 +2,19 @@
 
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from hybridlm.cache import Reason
 from hybridlm.cache.entries import Entry, put_back, take_apart
-from hybridlm.cache.transfers import Block, new_extents
+from hybridlm.cache.transfers import Block
 from hybridlm.loop import Loop
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.fingerprint import fingerprint
-from hybridlm.runner.pool_access import PAGE_ARRAYS, SLOT_ARRAYS
-from hybridlm.saved_cache.folder import Part, Reader, Writer, writing
+from hybridlm.saved_cache.folder import Reader, writing
+from hybridlm.saved_cache.parts import SavedEntries, write_entries
 
 logger = logging.getLogger(__name__)
-
-_PART_BYTES = 256 << 20
-"""A part ends with the entry that takes it past this size. It bounds the host memory that a save or a load needs."""
 
 
 class CacheSaver:
@@ -38,7 +30,7 @@ class CacheSaver:
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"dtype": self._model.dtype.name, "model": self._fingerprint}
         with self._loop.paused(), writing(_folder(path), header) as writer:
-            self._write_parts(writer)
+            write_entries(writer, self._filled_entries())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         reader = Reader(_folder(path))
@@ -51,68 +43,25 @@ class CacheSaver:
             logger.warning("Nothing is loaded from %s, as enable_prefix_caching is off.", path)
             return
 
-        prefixes: list[np.ndarray] = []
+        saved = SavedEntries(reader)
         left_out = 0
         with self._loop.paused():
-            for arrays, records in reader.parts():
-                for entry in self._entries(arrays, records):
-                    prefix = prefixes[entry.parent][: entry.start] if entry.start else entry.tokens[:0]
-                    prefixes.append(np.concatenate([prefix, entry.tokens]))
-                    with self._loop.editing_cache() as cache:
-                        left_out += not put_back(cache, entry, prefix)
+            for index in range(len(saved)):
+                label, tokens, state = saved.read(index)
+                block = Block("slot", 1, self._loop.runner.mover.pin(state))
+                with self._loop.editing_cache() as cache:
+                    left_out += not put_back(cache, label, tokens, block, partial(saved.pages_between, index))
         if left_out:
-            logger.warning("%d of the %d prefixes in %s do not fit this engine's pools.", left_out, len(prefixes), path)
+            logger.warning("%d of the %d prefixes in %s do not fit this engine's pools.", left_out, len(saved), path)
 
-    def _write_parts(self, writer: Writer) -> None:
-        columns: dict[str, list[np.ndarray]] = defaultdict(list)
-        records: list[dict[str, Any]] = []
-        size = 0
+    def _filled_entries(self) -> Iterator[Entry]:
         entries = take_apart(self._loop.scheduler.cache)
         while True:
             with self._loop.editing_cache():
                 entry = next(entries, None)
-            if records and (entry is None or size >= _PART_BYTES):
-                part = {name: np.concatenate(arrays) for name, arrays in columns.items()}
-                writer.add_part({name: array for name, array in part.items() if array.size}, records)
-                columns, records, size = defaultdict(list), [], 0
             if entry is None:
                 return
-            pieces = [
-                ("tokens", entry.tokens),
-                *((name, np.asarray(array)) for name, array in entry.state.data.items()),
-            ]
-            for block, start, length in entry.pages:
-                pieces += [(name, np.asarray(array)[start : start + length]) for name, array in block.data.items()]
-            for name, piece in pieces:
-                columns[name].append(piece)
-                size += piece.nbytes
-            records.append(
-                {
-                    "salt": entry.salt,
-                    "parent": entry.parent,
-                    "start": entry.start,
-                    "length": len(entry.tokens),
-                    "marked": entry.marked,
-                    "reason": entry.reason.name.lower(),
-                    "superseded": entry.superseded,
-                }
-            )
-
-    def _entries(self, arrays: Part, records: list[dict[str, Any]]) -> Iterator[Entry]:
-        def rows(names: tuple[str, ...], start: int, count: int) -> Part:
-            return {name: arrays[name][start : start + count] for name in names if name in arrays}
-
-        position = 0
-        for index, record in enumerate(records):
-            tokens = arrays.get("tokens", np.empty(0, np.int32))[position : position + record["length"]]
-            pages = new_extents(len(tokens))
-            for block, _, length in pages:
-                block.data = rows(PAGE_ARRAYS, position, length)
-                position += length
-            state = Block("slot", 1, self._loop.runner.mover.pin(rows(SLOT_ARRAYS, index, 1)))
-            reason = Reason[record["reason"].upper()]
-            origin = record["salt"], record["parent"], record["start"]
-            yield Entry(*origin, tokens, record["marked"], reason, record["superseded"], pages, state)
+            yield entry
 
 
 def _folder(path: object) -> Path:

@@ -22,16 +22,18 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
     loaded = set()
     for seat in seats:
         target = state_on_host(seat)
-        if target is None or target.snapshot is not None or target in loaded:
+        if target is None or target.host_state is None or target.snapshot is not None or target in loaded:
             continue
         for node in target.path(after=seat.position):
             if not node.written:
                 fitting = budget // sizes.page_bytes
-                if fitting < len(node.tokens):
-                    if fitting > 0:
-                        cache.host.load_pages(node.split(fitting))
+                if fitting <= 0:
                     return
-                cache.host.load_pages(node)
+                part = node if len(node.tokens) <= fitting else node.split(fitting)
+                assert part.host_pages is not None
+                cache.install_pages(part, part.host_pages)
+                if part is not node:
+                    return
                 budget -= len(node.tokens) * sizes.page_bytes
         if budget <= 0:
             return
@@ -39,7 +41,7 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
         counters.host_loads += 1
         counters.host_hit_tokens += target.end - seat.position
         seat.node, seat.position, seat.slot = target, target.end, cache.slots.for_writing(seat.slot, 1)
-        cache.host.load_state(target, seat.slot)
+        cache.install_state(target.host_state, seat.slot)
         cache.rerank([target])
         if cache.admit([target], in_use=[target]):
             cache.keep(target, seat.slot)

@@ -38,10 +38,10 @@ class Placement:
         for position in marked:
             nodes[position].marked = True
         self._cache.rerank(nodes[position] for position in marked)
-        nodes[prompt_end].last_prompt_token = sequence.tokens[prompt_end]
         nodes[prompt_end].shared_early |= sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS
         if boundary:
             nodes[boundary].reason, nodes[boundary].shared_early = Reason.BOUNDARY, True
+            nodes[boundary].prompt_tail = sequence.tokens[boundary : prompt_end + 1]
         if any(node.reason is Reason.ANSWER and not node.superseded for node in node.path()):
             self._cache.appraiser.count_extended_answer()
 
@@ -81,17 +81,17 @@ class Placement:
             boundary.reservations -= 1
             if boundary.snapshot is not None:
                 joining.append(boundary)
-                in_use = self._review(boundary)
+                in_use = self._review(boundary, sequence.tokens)
         # Before the contest for slots, so that a sequence counts as waiting for these states only if it is.
         cache.unpin(sequence.leaf)
         if not stays_queued:
             cache.unregister(sequence.leaf)
         cache.admit(joining, in_use)
 
-    def _review(self, boundary: Node) -> list[Node]:
+    def _review(self, boundary: Node, tokens: list[int]) -> list[Node]:
         """Rank anew what a conversation has left so far. Returns the states that it may still come back to."""
         boundary.superseded = False
-        self._cache.rerank(supersede(boundary))
+        self._cache.rerank(supersede(boundary, tokens))
         states = [node for node in boundary.path() if node.has_state]
         in_use = [node for node in states if not node.superseded and (node.marked or node.reason > Reason.PERIODIC)]
         self._cache.rerank(in_use)

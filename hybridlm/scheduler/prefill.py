@@ -36,12 +36,15 @@ class PrefillPlanner:
         self._counters = counters
         self._max_new_snapshots = max_new_snapshots
 
-    def plan(self, plan: Plan, seats: list[Seat], budget: int) -> None:
-        """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats."""
+    def plan(self, plan: Plan, seats: list[Seat], budget: int, lent_slots: int) -> list[Node]:
+        """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats.
+
+        Returns the nodes whose snapshots are in lent slots. They must go through the cache's `admit` after the pass.
+        """
         self._skip_ahead(seats)
         groups = _group([seat for seat in seats if state_on_host(seat) is None])
         if not groups:
-            return
+            return []
         checkpoints: list[Node] = []
         walks = [
             self._walk(group, share, checkpoints)
@@ -49,7 +52,8 @@ class PrefillPlanner:
             if share
         ]
         # Evict before any slot is handed out, so that none is both read and reused in this step.
-        kept = self._choose(checkpoints)
+        kept, overflow = self._choose(checkpoints, lent_slots)
+        kept.update(overflow)
         self._counters.snapshots_skipped += sum(node.marked for node in checkpoints if node not in kept)
 
         trees: dict[object, list[_Run]] = defaultdict(list)
@@ -60,6 +64,7 @@ class PrefillPlanner:
         for runs in trees.values():
             plan.trees.append([self._commit(run, kept) for run in _join(runs, kept)])
             plan.sampled += [run.seats[0] for run in runs if run.samples]
+        return overflow
 
     def _skip_ahead(self, seats: list[Seat]) -> None:
         """Move each seat to the deepest state on its path: a snapshot, or the state where another seat stands."""
@@ -74,10 +79,20 @@ class PrefillPlanner:
                     break
         for seat, node, slot in moves:
             self._cache.slots.release(seat.slot)
-            if slot == node.snapshot and node is not seat.node:
-                self._counters.device_hit_tokens += node.end - seat.position
-                self._cache.rerank([node])
+            if node is not seat.node:
+                self._arrive(node, slot, node.end - seat.position)
             seat.node, seat.position, seat.slot = node, node.end, slot
+
+    def _arrive(self, node: Node, slot: int, tokens_skipped: int) -> None:
+        if slot == node.snapshot:
+            self._counters.device_hit_tokens += tokens_skipped
+            self._cache.rerank([node])
+        elif (node.marked or node.reservations) and node in self._cache.forest:
+            # The checkpoint was asked for after another sequence had stopped here, so no walk will reach it.
+            if self._cache.admit([node], in_use=[node]):
+                self._cache.keep(node, slot)
+            else:
+                self._counters.snapshots_skipped += 1
 
     def _walk(self, group: list[Seat], budget: int, checkpoints: list[Node]) -> list[_Run]:
         """Depth first through the group's paths. Adds the nodes that should get a snapshot to `checkpoints`."""
@@ -106,14 +121,14 @@ class PrefillPlanner:
                 break
         return runs
 
-    def _choose(self, checkpoints: list[Node]) -> set[Node]:
-        """Those that get a slot."""
+    def _choose(self, checkpoints: list[Node], lent_slots: int) -> tuple[set[Node], list[Node]]:
+        """Those that win a slot, and those that borrow one."""
         reserved = [node for node in checkpoints if node.reservations]
         others = [node for node in checkpoints if not node.reservations]
         others.sort(key=lambda node: (node.waiting > 0, node.marked, node.reason), reverse=True)
-        del others[self._max_new_snapshots :]
         in_use = {node for node in others if node.marked or node.reason is not Reason.PERIODIC}
-        return self._cache.admit(reserved + others, in_use)
+        kept = self._cache.admit(reserved + others[: self._max_new_snapshots], in_use)
+        return kept, [node for node in others if node not in kept][:lent_slots]
 
     def _commit(self, run: _Run, kept: set[Node]) -> Segment:
         """Give a run its slots and pages, and move its seats to its end. The work counts for the oldest seat."""
@@ -121,14 +136,14 @@ class PrefillPlanner:
         start, read_slot = first.position, first.slot
         write_slot = self._cache.slots.for_writing(read_slot, len(run.seats))
         tokens, pages = [], []
-        for node in run.last.path(after=start):
+        nodes = run.last.path(after=start)
+        matched = [node for node in nodes if node.written]
+        if matched and matched[-1].shareable:  # a few opening tokens in common are no loss
+            self._counters.reuse_lost_tokens += sum(len(node.tokens) for node in matched)
+        for node in nodes:
             assert node.pages is not None
             tokens.append(node.tokens)
-            if node.written:
-                pages.append(np.full_like(node.pages, NO_PAGE))
-                self._counters.reuse_lost_tokens += len(node.tokens)
-            else:
-                pages.append(node.pages)
+            pages.append(np.full_like(node.pages, NO_PAGE) if node.written else node.pages)
             node.written = True
         if run.samples:
             tokens.append(np.array(first.sequence.tokens[-1:], np.int32))

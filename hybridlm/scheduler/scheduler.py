@@ -1,6 +1,7 @@
 """Decides who runs: queueing, admission, decode, preemption, and what a failure takes with it."""
 
 from collections import OrderedDict
+from itertools import islice
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from hybridlm.scheduler.sequence import Seat, Sequence
 
 _DECODE_HEADROOM = 16
 """Admission leaves each running sequence pages for this many tokens, or a newcomer would be preempted at once."""
+_LOOKAHEAD = 1024
+"""Admission passes over at most this many queued sequences, which bounds its work in a step."""
 
 
 class Scheduler:
@@ -60,14 +63,15 @@ class Scheduler:
         self._arrived.clear()
         has_pages = self._plan_decodes(plan)
         budget = self._limits.max_num_batched_tokens - len(plan.decodes)
-        prefilling = []
+        prefilling, overflow = [], []
         if has_pages and budget:
             self._admit(plan, budget)
             prefilling = [seat for seat in self._running if seat.prefilling]
-            self._planner.plan(plan, prefilling, budget)
+            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend())
         plan.check()
         self.counters.steps += bool(plan)
         plan.transfers = self.cache.take_transfers()
+        self.cache.admit(overflow)
         plan_loads(self.cache, self.counters, [seat for seat in prefilling if seat.prefilling])
         plan.prefetch = [transfer.block for transfer in self.cache.transfers if isinstance(transfer, Install)]
         return plan
@@ -106,6 +110,11 @@ class Scheduler:
         for sequence in (*self._waiting, *self._arrived):
             self._register_again(sequence)
 
+    def _slots_to_lend(self) -> int:
+        """Those of the empty seats can hold a snapshot for one step, on its way to the host."""
+        per_seat = self._limits.num_running_slots // self._limits.max_num_seqs
+        return per_seat * len(self._free_rows) if self._limits.host.capacity else 0
+
     def _plan_decodes(self, plan: Plan) -> bool:
         """False if pages are short and the step in flight has to end first.
 
@@ -133,7 +142,7 @@ class Scheduler:
             return
         headroom = sum(_headroom(seat.sequence) for seat in self._running)
         longest_wait = 0
-        for sequence in self._waiting:
+        for sequence in islice(self._waiting, len(self._free_rows) + _LOOKAHEAD):
             if not self._free_rows:
                 break
             path = sequence.leaf.path()
@@ -144,7 +153,7 @@ class Scheduler:
                 longest_wait = max(longest_wait, wait)
                 continue
             if longest_wait and sum(len(node.tokens) for node in path if node.pages is None) > longest_wait // 2:
-                break  # only short work overtakes, or those that wait would find every seat taken
+                continue  # only short work overtakes, or those that wait would find every seat taken
             headroom += _headroom(sequence)
             if self.cache.pages_to_pin(sequence.leaf) + 1 + headroom > self.cache.num_available_pages:
                 break

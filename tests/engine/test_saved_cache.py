@@ -54,7 +54,7 @@ def one_by_one(llm, prompts):
     ],
 )
 def test_a_restored_cache_hits_as_the_warm_one_does(make_llm, oracle, tmp_path, monkeypatch, before, after):
-    monkeypatch.setattr("hybridlm.saved_cache.saver._PART_BYTES", 300_000)
+    monkeypatch.setattr("hybridlm.saved_cache.parts._PART_BYTES", 300_000)
     llm = make_llm(**before)
     later = warm(llm)
     llm.save_prefix_cache(tmp_path / "new" / "cache")
@@ -84,6 +84,20 @@ def test_smaller_pools_take_what_fits_and_say_so(make_llm, oracle, caplog):
     assert "2 of the 5 prefixes" in caplog.text
     results = generate(llm, [[*tokens(12, 1), 5]])
     assert cached(results) == [12]
+    oracle.assert_right(results)
+
+
+def test_a_prefix_loads_although_the_entry_that_holds_its_opening_does_not(make_llm, oracle, tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridlm.saved_cache.parts._PART_BYTES", 1)
+    llm = make_llm()
+    later = [tokens(9, 0) + tokens(12, 1) + tokens(20, seed) for seed in (2, 3)]
+    for ids in (tokens(100, 0), tokens(9, 0) + tokens(100, 1), *later):
+        generate(llm, [ids], greedy(1))
+    llm.save_prefix_cache(tmp_path)
+    llm = make_llm(max_model_len=80, kv_cache_tokens=80)
+    llm.load_prefix_cache(tmp_path)
+    results = one_by_one(llm, [[*ids, 5] for ids in later])
+    assert cached(results) == [41, 41]
     oracle.assert_right(results)
 
 

@@ -61,3 +61,43 @@ def test_traces(workload, most):
     assert 1 <= ratios["ample"] <= most < ratios["ample, 528 grid"]
     assert ratios["quarter"] < ratios["quarter, LRU"]
     assert ratios["quarter + host"] <= 1.05 * ratios["ample"]
+
+
+def test_the_backups_of_preempted_questions_do_not_push_out_their_listing():
+    sim = Simulation(snapshots=2, boundaries=True, pages=360, seqs=32)
+    for seed in range(1, 21):
+        sim.add(tokens(300, 0) + tokens(9, seed), max_tokens=40, checkpoints=(300,))
+    sim.drain()
+    assert sim.counters.preemptions > 0
+    assert sim.counters.prefill_tokens < 300 + 20 * (9 + 40)
+
+
+def test_conversations_that_part_in_one_batch_do_not_outdate_each_other():
+    sim = Simulation(snapshots=8, boundaries=True)
+    history = tokens(200, 0)
+    run(sim, [*history, 1, 2, 3], boundary=200)
+    siblings = [sim.add([*history, 1, *tokens(40, seed), 1, 2, 3], boundary=241) for seed in (1, 2)]
+    sim.drain()
+    assert not any(node.superseded for sequence in siblings for node in sequence.boundary_node.path())
+
+
+def test_a_new_turn_outdates_the_whole_tool_loop_and_a_loop_only_its_earlier_steps():
+    sim = Simulation(snapshots=30, boundaries=True)
+    history, steps = tokens(100, 0), []
+    for seed in range(1, 5):
+        steps.append(sim.add([*history, 1, 2, 3], boundary=len(history)))
+        sim.drain()
+        history = steps[-1].tokens + tokens(40, seed)
+    assert [step.boundary_node.superseded for step in steps] == [False, True, True, False]
+    assert run(sim, [*tokens(100, 0), 1, *tokens(50, 9), 1, 2, 3], boundary=151) == 100
+    assert all(step.boundary_node.superseded for step in steps)
+
+
+@pytest.mark.parametrize("snapshots", [0, 2])
+def test_checkpoints_that_win_no_slot_go_to_the_host(snapshots):
+    sim = Simulation(snapshots=snapshots, boundaries=True, host=10_000, seqs=16)
+    for seed in range(6):
+        sim.add(tokens(85, seed), checkpoints=(80,))
+    sim.drain()
+    assert sim.counters.snapshots_skipped == 0
+    assert [run(sim, [*tokens(80, seed), 1]) for seed in range(6)] == [80] * 6

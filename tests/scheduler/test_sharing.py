@@ -65,13 +65,14 @@ def test_sequences_that_wait_for_a_long_prefix_block_nobody():
     sim = Simulation(seqs=3, budget=32)
     for prompt in fan_out(600, 6):
         sim.add(prompt)
+    sim.add(tokens(500, 8))
     other = sim.add(tokens(40, 9))
     while not sim.finished:
         sim.step()
     assert sim.finished == [other]
     assert sim.counters.steps <= 6
     sim.drain()
-    assert sim.counters.prefill_tokens == 600 + 6 * 5 + 40
+    assert sim.counters.prefill_tokens == 600 + 6 * 5 + 500 + 40
 
 
 def test_a_late_arrival_joins_a_prefix_that_is_under_way():
@@ -80,6 +81,14 @@ def test_a_late_arrival_joins_a_prefix_that_is_under_way():
     sim.add(first)
     sim.step()
     assert run(sim, [second]) == [200]
+
+
+def test_a_checkpoint_just_where_another_sequence_stands_is_taken():
+    sim = Simulation(budget=64)
+    sim.add(tokens(200, 0))
+    sim.step()
+    run(sim, [[*tokens(64, 0), 1]], checkpoints=(64,))
+    assert run(sim, [[*tokens(64, 0), 2]]) == [64]
 
 
 @pytest.mark.parametrize("how", ["abort", "preempt"])

@@ -1,0 +1,93 @@
+"""Lays the cache's entries out as the arrays and records of a save's parts, and finds them there again."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybridlm.cache import Reason
+from hybridlm.cache.allocators import Ints
+from hybridlm.cache.entries import Entry, Label
+from hybridlm.cache.transfers import Extent, new_extents
+from hybridlm.runner.pool_access import PAGE_ARRAYS, SLOT_ARRAYS
+from hybridlm.saved_cache.folder import Part, Reader, Writer
+
+_PART_BYTES = 256 << 20
+"""A part ends with the entry that takes it past this size. It bounds the host memory that a save or a load needs."""
+
+
+def write_entries(writer: Writer, entries: Iterable[Entry]) -> None:
+    columns: dict[str, list[np.ndarray]] = defaultdict(list)
+    records: list[dict[str, Any]] = []
+    size = 0
+    for entry in entries:
+        pieces = [("tokens", entry.tokens), *((name, np.asarray(array)) for name, array in entry.state.data.items())]
+        for block, start, length in entry.pages:
+            pieces += [(name, np.asarray(array)[start : start + length]) for name, array in block.data.items()]
+        for name, piece in pieces:
+            if piece.size:  # Orbax refuses an empty array
+                columns[name].append(piece)
+                size += piece.nbytes
+        label = entry.label._asdict() | {"reason": entry.label.reason.name.lower()}
+        records.append({"parent": entry.parent, "start": entry.start, "length": len(entry.tokens), **label})
+        if size >= _PART_BYTES:
+            writer.add_part(_joined(columns), records)
+            columns, records, size = defaultdict(list), [], 0
+    if records:
+        writer.add_part(_joined(columns), records)
+
+
+def _joined(columns: dict[str, list[np.ndarray]]) -> Part:
+    return {name: np.concatenate(pieces) for name, pieces in columns.items()}
+
+
+class _Place(NamedTuple):
+    record: dict[str, Any]
+    part: int
+    state_row: int
+    first_token_row: int
+
+
+class SavedEntries:
+    def __init__(self, reader: Reader) -> None:
+        self._part = lru_cache(maxsize=2)(reader.part)
+        self._places: list[_Place] = []
+        self._tokens: dict[int, Ints] = {}
+        for index, part in enumerate(reader.header["parts"]):
+            first_token_row = 0
+            for state_row, record in enumerate(part["entries"]):
+                self._places.append(_Place(record, index, state_row, first_token_row))
+                first_token_row += record["length"]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def read(self, index: int) -> tuple[Label, Ints, Part]:
+        """An entry's label, its whole prefix and its state. Read the entries in order."""
+        record, part, state_row, first_token_row = self._places[index]
+        pieces = [self._tokens[record["parent"]][: record["start"]]] if record["start"] else []
+        pieces += self._rows(part, ("tokens",), first_token_row, record["length"]).values()
+        self._tokens[index] = np.concatenate(pieces)
+        reason = Reason[record["reason"].upper()]
+        label = Label(record["salt"], record["marked"], reason, record["superseded"], record["prompt_tail"])
+        return label, self._tokens[index], self._rows(part, SLOT_ARRAYS, state_row, 1)
+
+    def pages_between(self, index: int, start: int, end: int) -> list[Extent]:
+        """Of an entry's prefix, from that entry and from those before it that hold the rest."""
+        extents: list[Extent] = []
+        while start < end:
+            record, part, _, first_token_row = self._places[index]
+            own_start = min(max(start, record["start"]), end)
+            row = first_token_row + own_start - record["start"]
+            own = new_extents(end - own_start)
+            for block, _, length in own:
+                block.data = self._rows(part, PAGE_ARRAYS, row, length)
+                row += length
+            index, end, extents = record["parent"], own_start, own + extents
+        return extents
+
+    def _rows(self, part: int, names: tuple[str, ...], start: int, count: int) -> Part:
+        arrays = self._part(part)
+        return {name: arrays[name][start : start + count] for name in names if name in arrays}
