@@ -28,29 +28,30 @@ class Engine:
             raise ValueError(f"The request_id {request_id!r} belongs to an unfinished request.")
         request = self._factory.from_prompt(prompt, params, request_id)
         with deferred_interrupt():
-            self._loop.submit([request], report=True)
+            self._loop.submit([request], self._note_change)
             self._open[request_id] = request
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Free all that a request holds. The next `step` returns its last output. An unknown id does nothing."""
-        ids = [request_id] if isinstance(request_id, str) else request_id
+        ids = request_id if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
         with deferred_interrupt():
             self._loop.abort([self._open.pop(id_) for id_ in ids if id_ in self._open])
 
     def step(self) -> list[RequestOutput]:
         """Start one forward pass, and return the requests that the pass before it advanced, each whole so far."""
         self._loop.step()
-        with deferred_interrupt():
-            self._due.update(dict.fromkeys(self._loop.take_advanced()))
         with self._loop.paused():
             # An aborted request is left out if its id is in use again.
             outputs = [due.output() for due in self._due if self._open.get(due.request_id, due) is due]
-        for output in outputs:
-            if output.finished:
-                self._open.pop(output.request_id, None)
-        self._due = {}
+            for output in outputs:
+                if output.finished:
+                    self._open.pop(output.request_id, None)
+            self._due = {}
         return outputs
 
     def has_unfinished_requests(self) -> bool:
         """Whether a request that was added here, and not aborted, has yet to come out of `step` as finished."""
         return bool(self._open)
+
+    def _note_change(self, request: Request) -> None:
+        self._due[request] = None

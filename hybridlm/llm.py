@@ -14,6 +14,7 @@ from hybridlm.outputs import RequestOutput, Stats
 from hybridlm.request import Request
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.startup import start
+from hybridlm.validation import unsupported
 
 type Conversation = Sequence[Mapping[str, Any]]
 type ParamsPerPrompt = SamplingParams | Sequence[SamplingParams] | None
@@ -37,11 +38,10 @@ class LLM:
         sampling_params: ParamsPerPrompt = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        **others: None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, computing each shared prefix once. Results come in the order of the prompts."""
-        if lora_request is not None:
-            raise ValueError("lora_request is not supported.")
+        _refuse(others)
         is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         inputs: list[Any] = [prompts] if is_one else list(prompts)
         return self._run(_requests(inputs, sampling_params, self._factory.from_prompt), use_tqdm)
@@ -58,8 +58,10 @@ class LLM:
         continue_final_message: bool = False,
         cache_salt: str | None = None,
         use_tqdm: bool = True,
+        **others: None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
+        _refuse(others)
         is_many = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         build = partial(
             self._factory.from_chat,
@@ -109,13 +111,19 @@ class LLM:
         self._saver.load(path)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        finished: list[Request] = []
+
+        def count(request: Request) -> None:
+            if request.finished:
+                finished.append(request)
+
         try:
-            self._loop.submit(requests)
+            self._loop.submit(requests, count)
             with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
-                for request in requests:
-                    while not request.finished:
-                        self._loop.step()
-                    progress.update()
+                while (num_finished := len(finished)) < len(requests):
+                    progress.update(num_finished - progress.n)
+                    self._loop.step()
+                progress.update(len(requests) - progress.n)
         finally:
             self._loop.abort(requests)
         return [request.output() for request in requests]
@@ -133,6 +141,13 @@ class LLM:
                 yield output
         finally:
             self._loop.abort([request])
+
+
+def _refuse(arguments: Mapping[str, object]) -> None:
+    """Those of vLLM that we lack, such as `lora_request`, may be None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise unsupported("argument", name, ("prompts", "messages", "sampling_params", "tools", "use_tqdm"))
 
 
 def _requests(inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Request]) -> list[Request]:

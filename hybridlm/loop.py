@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -18,6 +18,9 @@ from hybridlm.scheduler import Limits, Scheduler, Seat, Sequence
 
 logger = logging.getLogger(__name__)
 
+type Listener = Callable[[Request], None]
+"""Called under the loop's lock whenever a request has changed, and exactly once with the request finished."""
+
 
 class _Step(NamedTuple):
     seats: list[Seat]
@@ -32,8 +35,7 @@ class Loop:
         self.scheduler = Scheduler(limits)
         self._limits = limits
         self._completions: dict[Sequence, Completion] = {}
-        self._reported: set[Request] = set()
-        self._advanced: dict[Request, None] = {}
+        self._listeners: dict[Request, Listener] = {}
         self._abandoned: list[Request] = []
         self._in_flight: _Step | None = None
         self._lock = threading.RLock()
@@ -41,12 +43,11 @@ class Loop:
         self._cached_tokens = 0  # of the finished requests
         self._generated_tokens = 0
 
-    def submit(self, requests: Iterable[Request], *, report: bool = False) -> None:
-        """With `report`, `take_advanced` returns the requests whenever they have changed."""
+    def submit(self, requests: Iterable[Request], listener: Listener | None = None) -> None:
         with self._change():
             for request in requests:
-                if report:
-                    self._reported.add(request)
+                if listener is not None:
+                    self._listeners[request] = listener
                 for completion in request.completions:
                     self._completions[completion.sequence] = completion
                     self.scheduler.add(completion.sequence)
@@ -66,11 +67,6 @@ class Loop:
             previous, self._in_flight = self._in_flight, _Step(plan.sampled, samples) if plan else None
             if previous is not None:
                 self._take_in(previous)
-
-    def take_advanced(self) -> list[Request]:
-        with self._change():
-            advanced, self._advanced = list(self._advanced), {}
-        return advanced
 
     def reset_prefix_cache(self) -> None:
         with self._change():
@@ -165,10 +161,10 @@ class Loop:
         self._report(completion.request)
 
     def _report(self, request: Request) -> None:
-        if request in self._reported:
-            self._advanced[request] = None
+        if request in self._listeners:
+            self._listeners[request](request)
         if request.finished:
-            self._reported.discard(request)
+            self._listeners.pop(request, None)
             self._cached_tokens += request.num_cached_tokens
 
     def _start_afresh(self) -> None:

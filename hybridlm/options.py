@@ -1,6 +1,5 @@
 """Every engine option, declared once for `LLM`'s keywords and the command line's flags."""
 
-import difflib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, Self
 
-from hybridlm.validation import boolean, integer, number
+from hybridlm.validation import boolean, integer, number, unsupported
 
 # Options of other engines that we lack, each with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
@@ -18,6 +17,13 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "quantization": (None,),
         "tensor_parallel_size": (1,),
         "pipeline_parallel_size": (1,),
+        "enable_chunked_prefill": (True, None),
+        "tokenizer": (None,),
+        "tokenizer_mode": ("auto",),
+        "kv_cache_dtype": ("auto",),
+        "swap_space": (0,),
+        "cpu_offload_gb": (0,),
+        "disable_log_stats": (True, False),
     }
 )
 
@@ -32,6 +38,7 @@ class Options:
 
     model: str | os.PathLike[str]
     revision: str | None = _option(None, str, "branch, tag or commit of a model on the hub")
+    download_dir: str | None = _option(None, str, "where files from the hub are kept")
     seed: int = _option(0, int, "seeds requests that have no seed, and dummy weights", minimum=0)
     trust_remote_code: bool = _option(False, bool, "let the checkpoint's tokenizer run its own code")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
@@ -50,7 +57,7 @@ class Options:
     max_num_seqs: int | None = _option(None, int, "most sequences that run at once", minimum=1)
     max_num_batched_tokens: int | None = _option(None, int, "most tokens in one step", minimum=1)
     max_logprobs: int = _option(20, int, "largest `logprobs` that a request may ask for", minimum=0)
-    gpu_memory_utilization: float = _option(0.9, float, "share of JAX's GPU memory for weights, pools and workspace")
+    gpu_memory_utilization: float = _option(0.9, float, "share of the GPU's memory for weights, pools and workspace")
     kv_cache_tokens: int | None = _option(None, int, "tokens whose keys and values the pool holds", minimum=2)
     num_snapshot_slots: int | None = _option(None, int, "recurrent states that the prefix cache holds", minimum=0)
     enable_prefix_caching: bool = _option(True, bool, "share prefixes between requests")
@@ -84,9 +91,17 @@ class Options:
         for medium, count in (self.limit_mm_per_prompt or {}).items():
             integer(f"limit_mm_per_prompt[{medium!r}]", count, 0)
 
+    @property
+    def gpu_share(self) -> float | None:
+        """None if the sizes that it would decide were given."""
+        sized = self.kv_cache_tokens is not None and self.num_snapshot_slots is not None
+        return None if sized else self.gpu_memory_utilization
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """As in vLLM, None leaves an option at its default, and so does `max_model_len=-1`."""
         known = [option.name for option in fields(cls)]
+        given = {"model": keywords["model"]}
         for name, value in keywords.items():
             if name in _UNSUPPORTED:
                 if value not in _UNSUPPORTED[name]:
@@ -94,6 +109,7 @@ class Options:
             elif name == "mamba_cache_mode":
                 raise ValueError("mamba_cache_mode is not supported: enable_prefix_caching covers it.")
             elif name not in known:
-                hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-                raise ValueError(f"The option {name} is not supported.{hint}")
-        return cls(**{name: value for name, value in keywords.items() if name in known})
+                raise unsupported("option", name, known)
+            elif value is not None and (name, value) != ("max_model_len", -1):
+                given[name] = value
+        return cls(**given)

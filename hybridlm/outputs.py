@@ -27,6 +27,9 @@ class CompletionOutput:
     stop_reason: int | str | None
     """The stop string or stop token id that ended it. None for the model's own end token."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(slots=True)
 class RequestOutput:

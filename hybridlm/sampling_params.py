@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hybridlm.validation import boolean, integer, number
+from hybridlm.validation import boolean, integer, number, unsupported
 
 MAX_COMPLETIONS = 4096
 
@@ -34,6 +34,12 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: None = None
     structured_outputs: None = None
+
+    def __new__(cls, **settings: Any) -> Self:
+        """A setting of another engine is bad input like any other, so it gets a ValueError."""
+        for name in settings.keys() - cls.__dataclass_fields__.keys():
+            raise unsupported("sampling setting", name, cls.__dataclass_fields__)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self.n = integer("n", self.n, 1, MAX_COMPLETIONS)

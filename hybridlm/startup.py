@@ -17,8 +17,8 @@ from hybridlm.saved_cache import CacheSaver
 
 
 def start(options: Options) -> tuple[Loop, RequestFactory, CacheSaver, Tokenizer | None]:
-    checkpoint = Checkpoint(options.model, options.revision)
-    device = find_device()
+    checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
+    device = find_device(options.gpu_share)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
     limits = fit_limits(options, model, device)
 

@@ -1,7 +1,9 @@
 """Checks of single values, with errors that name the setting."""
 
+import difflib
 import reprlib
 import sys
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +21,7 @@ def number(
     name: str, value: Any, *, above: float | None = None, at_least: float | None = None, at_most: float | None = None
 ) -> float:
     is_real = isinstance(value, Real) and not isinstance(value, bool)
-    if is_real and abs(value) <= sys.float_info.max:
+    if is_real and abs(value if isinstance(value, int) else float(value)) <= sys.float_info.max:
         result = float(value)
         if (
             (above is None or result > above)
@@ -35,3 +37,8 @@ def number(
 def boolean(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, got {reprlib.repr(value)}.")
+
+
+def unsupported(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1))
+    return ValueError(f"The {kind} {name} is not supported.{hint}")

@@ -137,6 +137,22 @@ def test_bad_input_is_named_before_any_prompt_runs(llm, prompt, params, message)
     assert llm.stats() == before
 
 
+def test_what_vllm_has_and_we_lack_is_named(llm):
+    with pytest.raises(ValueError, match="best_of is not supported"):
+        SamplingParams(best_of=2)
+    with pytest.raises(ValueError, match="lora_request is not supported"):
+        llm.chat(user("a"), lora_request="adapter")
+    with pytest.raises(ValueError, match="text of a Jinja template"):
+        llm.chat(user("a"), chat_template="template.jinja")
+
+
+def test_the_completions_of_a_request_count_as_one_hit(llm):
+    llm.generate(f"{KETTLE}{MARKER}a")
+    before = llm.stats().device_hit_tokens
+    (result,) = llm.generate(f"{KETTLE}b", SamplingParams(n=3))
+    assert llm.stats().device_hit_tokens - before == result.num_cached_tokens > 0
+
+
 def test_one_sampling_params_per_prompt(llm):
     assert llm.generate([]) == []
     with pytest.raises(ValueError, match="1 sampling_params for 2 prompts"):

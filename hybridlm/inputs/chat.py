@@ -104,6 +104,8 @@ def read_chat(
         template = tokenizer.get_chat_template(template, tools or None)
     except ValueError:
         raise ValueError("The model has no default chat template. Pass one as chat_template.") from None
+    if "{" not in template:
+        raise ValueError(f"chat_template must be the text of a Jinja template, not {describe(template)}.")
     return Chat(messages, tools or None, template, variables, add_generation_prompt, continue_final_message)
 
 

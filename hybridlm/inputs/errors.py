@@ -22,7 +22,7 @@ def too_long(limit: int, count: int | None = None) -> ValueError:
     size = f"more than {limit}" if count is None else count
     return ValueError(
         f"The prompt has {size} tokens, but max_model_len leaves room for {limit}. "
-        "Shorten the prompt or raise max_model_len."
+        "Shorten the prompt, or raise max_model_len if the model allows more."
     )
 
 

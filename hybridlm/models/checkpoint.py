@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hybridlm.models import qwen3_5
+from hybridlm.validation import integer
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo_model"
+_SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
 
@@ -15,9 +17,10 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
 class Checkpoint:
     """From the hub, only the small files are fetched at first, so that a model is refused before its download."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, download_dir: str | None = None) -> None:
         self._name = os.fspath(model)
         self._revision = revision
+        self._download_dir = download_dir
         self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
@@ -35,12 +38,14 @@ class Checkpoint:
         ids = set()
         for settings in (self._settings, self._settings.get("text_config"), self._read_json("generation_config.json")):
             value = (settings or {}).get("eos_token_id")
-            if value is not None:
-                ids.update(value if isinstance(value, list) else [value])
+            for token in value if isinstance(value, list) else [] if value is None else [value]:
+                ids.add(integer(f"eos_token_id in {self._name}", token, -1))
         return ids
 
     def shards(self) -> list[Path]:
-        names = sorted(set(self._read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        # As in transformers, a single file wins over an index, which an earlier save may have left behind.
+        index = {} if (self.folder / _SINGLE_FILE).is_file() else self._read_json(_INDEX)
+        names = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
         folder = self._download(names) if self._on_hub else self.folder
         for name in names:
             if not (folder / name).is_file():
@@ -78,7 +83,11 @@ class Checkpoint:
         from huggingface_hub import snapshot_download  # slow to import, and a local folder does without
 
         try:
-            return Path(snapshot_download(self._name, revision=self._revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(
+                    self._name, revision=self._revision, allow_patterns=patterns, cache_dir=self._download_dir
+                )
+            )
         except Exception as error:  # the hub client passes on its HTTP library's errors too
             raise ValueError(
                 f"The model {self._name!r} is not a folder, and fetching it from the Hugging Face hub failed. "

@@ -6,6 +6,7 @@ from typing import Any
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.models.decoder import DecoderConfig, MixerConfig
+from hybridlm.validation import integer, number
 from pallas_kernels.checks import check_groups, check_head_size
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
@@ -18,6 +19,7 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
     _require("rope_type", rope.get("rope_type", rope.get("type", "default")), "default")
     _require("hidden_act", text.get("hidden_act", "silu"), "silu")
     _require("attention_bias", text.get("attention_bias", False), False)
+    _require("attn_output_gate", text.get("attn_output_gate", True), True)
 
     def size(name: str, default: int | None = None) -> int:
         value = text.get(name, default)
@@ -30,7 +32,7 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         return size(name, default)
 
     def rotary(name: str, default: float) -> float:
-        return float(rope.get(name, text.get(name, default)))
+        return number(f"{name} in config.json", rope.get(name, text.get(name, default)), above=0)
 
     head_size = head("head_dim", 256)
     attention = AttentionConfig(
@@ -45,7 +47,7 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         value_heads=size("linear_num_value_heads", 32),
         key_size=head("linear_key_head_dim", 128),
         value_size=head("linear_value_head_dim", 128),
-        convolution_width=size("linear_conv_kernel_dim", 4),
+        convolution_width=integer("linear_conv_kernel_dim in config.json", text.get("linear_conv_kernel_dim", 4), 2),
     )
     check_groups("num_attention_heads", attention.heads, "num_key_value_heads", attention.kv_heads)
     check_groups("linear_num_value_heads", gated_delta.value_heads, "linear_num_key_heads", gated_delta.key_heads)
@@ -60,7 +62,7 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         vocab_size=size("vocab_size"),
         hidden_size=size("hidden_size"),
         mlp_width=size("intermediate_size"),
-        norm_eps=text.get("rms_norm_eps", 1e-6),
+        norm_eps=number("rms_norm_eps in config.json", text.get("rms_norm_eps", 1e-6), at_least=0),
         tied_embeddings=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
         max_positions=size("max_position_embeddings", 32_768),
         mixers=tuple(kinds[kind] for kind in layer_types),

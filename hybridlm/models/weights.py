@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
@@ -33,13 +34,14 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Check every tensor's name and shape, then move them to the device one at a time."""
     stored = {tensor.name: tensor for shard in checkpoint.shards() for tensor in _list_tensors(shard)}
     work = [(_find(stored, checkpoint.tensor_names(path), param.shape), param) for path, param in parameters(model)]
+    if model.lm_head is None:
+        _check_head_is_tied(stored, checkpoint)
     # Largest first within a shard: its passing copies then meet a device that is still empty.
     work.sort(key=lambda item: (item[0].shard, -item[1].size))
-    with tqdm(total=size_in_bytes(model), desc="Loading weights", unit="B", unit_scale=True, leave=False) as progress:
+    total = size_in_bytes(model)
+    with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
         for tensor, param in work:
-            with _open(tensor.shard) as file:  # opened anew, or the file's mapped pages would stay resident
-                values = file.get_tensor(tensor.name)
-            param.set_value(jax.device_put(values.astype(param.dtype, copy=False)).block_until_ready())
+            param.set_value(jax.device_put(_read(tensor).astype(param.dtype, copy=False)).block_until_ready())
             progress.update(size_in_bytes(param))
 
 
@@ -75,6 +77,23 @@ def _open(shard: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise ValueError(f"Cannot read the weight file {shard}: {error}. Download it again.") from error
+
+
+def _read(tensor: _Stored) -> np.ndarray:
+    with _open(tensor.shard) as file:  # opened anew, or the file's mapped pages would stay resident
+        return file.get_tensor(tensor.name)
+
+
+def _check_head_is_tied(stored: dict[str, _Stored], checkpoint: Checkpoint) -> None:
+    """Fine-tuning tools can save a head of its own and leave the config as it was."""
+    shape = checkpoint.config.vocab_size, checkpoint.config.hidden_size
+    embeddings = _find(stored, checkpoint.tensor_names(("embed_tokens", "weight")), shape)
+    for name in stored.keys() & checkpoint.tensor_names(("lm_head", "weight")):
+        if not np.array_equal(_read(stored[name]), _read(embeddings)):
+            raise ValueError(
+                f"config.json ties the embeddings, but {name} differs from {embeddings.name}. "
+                "Set tie_word_embeddings to false there."
+            )
 
 
 def _list_tensors(shard: Path) -> list[_Stored]:

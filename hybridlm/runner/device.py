@@ -31,16 +31,23 @@ class Device(NamedTuple):
         return "pallas" if self.is_gpu else "interpret"
 
 
-def find_device() -> Device:
-    # By default JAX takes three quarters of a GPU. This has no effect once JAX has started.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+def find_device(gpu_share: float | None = None) -> Device:
+    """`gpu_share` of the card is asked for, with a little more for the allocator's gaps. None asks for nearly all."""
+    if jax.config.jax_enable_x64:
+        raise ValueError("JAX's 64-bit mode (JAX_ENABLE_X64, jax_enable_x64) is not supported. Turn it off.")
+    # This has no effect once JAX has started. The card then seems smaller than it is, which is safe.
+    wanted = 0.95 if gpu_share is None else max(gpu_share, min(gpu_share + 0.03, 0.95))
+    fraction = float(
+        os.environ.get("XLA_CLIENT_MEM_FRACTION")
+        or os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(wanted))
+    )
     device = jax.devices()[0]
     is_gpu = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     if device.platform == "cpu" and not jax.config.jax_platforms and shutil.which("nvidia-smi"):
         logger.warning("Running on the CPU, as JAX found no GPU. To use one, install hybridlm with its `cuda` extra.")
     if (memory := device.memory_stats()) and "bytes_limit" in memory:
-        return Device(device.device_kind, is_gpu, memory["bytes_limit"], memory["bytes_limit"] - memory["bytes_in_use"])
+        limit = memory["bytes_limit"]
+        return Device(device.device_kind, is_gpu, int(limit / fraction), limit - memory["bytes_in_use"])
     host = psutil.virtual_memory()
     return Device(device.device_kind, is_gpu, host.total, host.available)
 

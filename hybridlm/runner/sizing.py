@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _CPU_POOL_BYTES = _GIB
+_WORKSPACE_SHARE = 0.3
+"""The most of the memory beside the weights that a step's temporaries get."""
 _RUNNING_SHARE = 0.5
 """The most of the pools' memory that the running sequences get."""
 _SNAPSHOT_SHARE = 0.4
@@ -40,37 +42,31 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
     # Beside its slots and its ring, a running sequence has a row in the page table and in the sampler's two tables.
     own_sizes = PoolSizes(slots=1 + reserves, ring_rows=1, ring_length=ring_length)
     row_bytes = pool_bytes(model, own_sizes) + 4 * longest + 8 * config.vocab_size
-    batched_tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 512)
-    most_rows = options.max_num_seqs or min(256 if device.is_gpu else 32, batched_tokens)
+    rows, pages = options.max_num_seqs, options.kv_cache_tokens
+    snapshots = options.num_snapshot_slots if caching else 0
+    given = (rows or 0) * row_bytes + (1 + (snapshots or 0)) * slot_bytes
+    given += (pages or options.max_model_len or 0) * page_bytes
 
-    weight_bytes = size_in_bytes(model)
-    usable = device.free_bytes
-    if device.is_gpu:
-        usable -= int((1 - options.gpu_memory_utilization) * device.total_bytes)
-    if weight_bytes >= usable:
-        raise ValueError(
-            f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of memory in "
-            f"{model.dtype}, and {device.name} has {max(usable, 0) / _GIB:.1f} GiB to use. "
-            f"Choose a smaller model{', dtype=bfloat16' if model.dtype != 'bfloat16' else ''} or a larger device."
-        )
-    spare = usable - weight_bytes - workspace_bytes(config, batched_tokens, most_rows)
+    spare = _bytes_beside_weights(options, model, device)
     if options.host_cache_bytes and device.is_gpu:
         spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
-    budget = spare if device.is_gpu else min(spare, _CPU_POOL_BYTES)
+    batched_tokens, most_rows = _fit_step(options, config, device, int((spare - given) * _WORKSPACE_SHARE))
+    spare -= workspace_bytes(config, batched_tokens, most_rows)
 
-    rows = options.max_num_seqs or _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
-    budget -= rows * row_bytes + slot_bytes
-    pages, snapshots = options.kv_cache_tokens, options.num_snapshot_slots
-    if not caching:
-        snapshots = 0
-    elif snapshots is None:
-        left = budget - (pages or options.max_model_len or 0) * page_bytes
-        share = left if pages else min(left, int(budget * _SNAPSHOT_SHARE))
+    budget = spare - given
+    if not device.is_gpu:
+        budget = min(budget, max(_CPU_POOL_BYTES - given, _CPU_POOL_BYTES // 2))
+    if rows is None:
+        rows = _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
+        budget -= rows * row_bytes
+    if snapshots is None:
+        share = budget if pages else int(budget * _SNAPSHOT_SHARE)
         snapshots = _clamp(share // slot_bytes, 1, 16 * most_rows if device.is_gpu else 128)
+        budget -= snapshots * slot_bytes
     if pages is None:
         # A small model would never fill its share. A budget that is spent still leaves room for one request.
         fewest = options.max_model_len or min(longest, 2048)
-        pages = _clamp((budget - snapshots * slot_bytes) // page_bytes, fewest, (rows + snapshots) * longest)
+        pages = _clamp((options.max_model_len or 0) + budget // page_bytes, fewest, (rows + snapshots) * longest)
     if options.max_model_len and pages < longest:
         logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
 
@@ -94,6 +90,34 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
         )
     logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
     return limits
+
+
+def _bytes_beside_weights(options: Options, model: Decoder, device: Device) -> int:
+    usable, weight_bytes = device.free_bytes, size_in_bytes(model)
+    if device.is_gpu and options.gpu_share is not None:
+        usable = min(usable, int(options.gpu_share * device.total_bytes))
+    if weight_bytes >= usable:
+        remedies = [
+            "Choose a smaller model",
+            *(["dtype=bfloat16"] if model.dtype != "bfloat16" else []),
+            *(["a higher gpu_memory_utilization"] if device.is_gpu else []),
+        ]
+        raise ValueError(
+            f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of memory in "
+            f"{model.dtype}, and {device.name} has {usable / _GIB:.1f} GiB to use. "
+            f"{', '.join(remedies)} or a larger device."
+        )
+    return usable - weight_bytes
+
+
+def _fit_step(options: Options, config: DecoderConfig, device: Device, budget: int) -> tuple[int, int]:
+    """The most tokens and rows in a step. Those left open are halved, up to four times, until the workspace fits."""
+    for halvings in range(5):
+        tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 512) >> halvings
+        rows = options.max_num_seqs or min((256 if device.is_gpu else 32) >> halvings, tokens)
+        if workspace_bytes(config, tokens, rows) <= budget:
+            break
+    return tokens, rows
 
 
 def workspace_bytes(config: DecoderConfig, tokens: int, rows: int) -> int:

@@ -111,8 +111,9 @@ def _checkpointer() -> Any:
 
 def _check_is_ours(folder: Path) -> None:
     """A save replaces only an earlier save, finished or not."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"Cannot save the prefix cache to {folder}, which is a file. Give a folder.")
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise ValueError(f"Cannot save the prefix cache to {folder}, as {path} is a file. Give a folder.")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
     has_data = any(_DATA_NAME.fullmatch(name) for name in names)
     if _MANIFEST in names and not has_data and FORMAT.encode() not in (folder / _MANIFEST).read_bytes()[:100]:

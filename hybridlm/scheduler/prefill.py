@@ -77,10 +77,11 @@ class PrefillPlanner:
                     self._cache.slots.retain(slot)
                     moves.append((seat, node, slot))
                     break
+        hits = {(id(seat.sequence.computed), node): node.end - seat.position for seat, node, _ in moves}
         for seat, node, slot in moves:
             self._cache.slots.release(seat.slot)
-            if node is not seat.node:
-                self._arrive(node, slot, node.end - seat.position)
+            if node is not seat.node:  # the completions of a request count as one hit
+                self._arrive(node, slot, hits.pop((id(seat.sequence.computed), node), 0))
             seat.node, seat.position, seat.slot = node, node.end, slot
 
     def _arrive(self, node: Node, slot: int, tokens_skipped: int) -> None:

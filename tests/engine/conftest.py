@@ -48,8 +48,7 @@ def make_llm(shared_engine):
         limits = {"reserves_boundaries": False, "snapshot_interval": 0, "host": host, **limits}
         loop = llm._loop
         assert not loop._completions, "an earlier test left a request open"
-        loop.step()
-        loop.take_advanced()
+        llm.engine.step()
         loop.scheduler = Scheduler(replace(loop._limits, **limits))
         loop._cached_tokens = loop._generated_tokens = 0
         return llm

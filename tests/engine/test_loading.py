@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,7 +15,7 @@ from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
 from hybridlm.runner.programs import pool_sizes
-from hybridlm.runner.sizing import fit_limits, pool_bytes
+from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, generate, greedy, logprob_table
 from tests.prompts import tokens
@@ -31,6 +32,7 @@ def test_a_text_only_checkpoint_in_one_float32_file(tmp_path, oracle):
     config = tiny_config()
     write_checkpoint(tmp_path, config["text_config"])
     tensors = long_memory_tensors(config, prefix="model.")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"stale": "gone.safetensors"}}')
     save_file({name: values.astype(np.float32) for name, values in tensors.items()}, tmp_path / "model.safetensors")
     oracle.assert_right(generate(load(str(tmp_path)), [tokens(40, 1)]))
 
@@ -47,13 +49,13 @@ def test_embeddings_tied_at_the_top_level_serve_as_the_head(tmp_path):
 def test_a_hub_id_fetches_the_small_files_and_then_the_shards(tiny_model, oracle, monkeypatch):
     calls = []
 
-    def download(name, *, revision, allow_patterns):
-        calls.append((name, revision, any("safetensors" in pattern for pattern in allow_patterns)))
+    def download(name, *, revision, allow_patterns, cache_dir):
+        calls.append((name, revision, cache_dir, any("safetensors" in pattern for pattern in allow_patterns)))
         return str(tiny_model)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    oracle.assert_right(generate(load("someone/model", revision="v2"), [tokens(40, 1)]))
-    assert calls == [("someone/model", "v2", False), ("someone/model", "v2", True)]
+    oracle.assert_right(generate(load("someone/model", revision="v2", download_dir="kept"), [tokens(40, 1)]))
+    assert calls == [("someone/model", "v2", "kept", False), ("someone/model", "v2", "kept", True)]
 
 
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
@@ -110,6 +112,10 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path):
         (tiny_config(linear_key_head_dim=96), "linear_key_head_dim in config.json is 96"),
         (tiny_config(layer_types=["mamba"] * 3), "layer_types"),
         (tiny_config(intermediate_size=10**10), "too large for the device.*Choose a smaller model"),
+        (tiny_config(rms_norm_eps=None), "rms_norm_eps"),
+        (tiny_config(linear_conv_kernel_dim=1), "linear_conv_kernel_dim"),
+        (tiny_config(attn_output_gate=False), "attn_output_gate"),
+        (tiny_config(eos_token_id="2"), "eos_token_id"),
         ([], "JSON object"),
     ],
 )
@@ -158,7 +164,47 @@ def test_cpu_pools_take_one_gib_or_what_the_longest_request_needs():
     limits = fit_limits(Options(model="any"), model, cpu)
     assert 0.9 * GIB < pool_bytes(model, pool_sizes(limits)) <= GIB
     assert limits.max_model_len == limits.kv_cache_tokens > 8192
-    assert fit_limits(Options(model="any", max_model_len=200_000), model, cpu).kv_cache_tokens == 200_000
+    longest = fit_limits(Options(model="any", max_model_len=200_000), model, cpu)
+    assert 200_000 <= longest.kv_cache_tokens < 210_000
+
+
+@pytest.mark.parametrize("given", [{"max_num_seqs": 64}, {"num_snapshot_slots": 100}, {"max_model_len": 100_000}])
+def test_a_large_size_on_a_cpu_leaves_room_for_the_others(given):
+    model = Decoder(qwen3_5.decoder_config(released_config("0.8B")), "float32")
+    limits = fit_limits(Options(model="any", **given), model, Device("cpu", False, 64 * GIB, 64 * GIB))
+    assert min(limits.max_num_seqs, limits.num_snapshot_slots) >= 4 and limits.max_model_len > 4096
+
+
+@pytest.mark.parametrize(
+    ("gib", "given"),
+    [
+        (22, {}),
+        (22, {"max_model_len": 32_768}),
+        (44, {"kv_cache_tokens": 500_000}),
+        (79, {"gpu_memory_utilization": 0.1, "kv_cache_tokens": 9000, "num_snapshot_slots": 3}),
+    ],
+)
+def test_open_sizes_shrink_around_what_a_gpu_must_hold(gib, given):
+    model = Decoder(qwen3_5.decoder_config(released_config("9B")), "bfloat16")
+    limits = fit_limits(Options(model="any", **given), model, Device("gpu", True, gib * GIB, gib * GIB))
+    workspace = workspace_bytes(model.config, limits.max_num_batched_tokens, limits.max_num_seqs)
+    assert size_in_bytes(model) + pool_bytes(model, pool_sizes(limits)) + workspace < 0.9 * gib * GIB
+    assert min(limits.max_num_seqs, limits.num_snapshot_slots) >= 4
+
+
+def test_vllm_keywords_that_ask_for_nothing_are_accepted():
+    keywords = {"seed": None, "max_model_len": -1, "swap_space": 0, "disable_log_stats": True}
+    assert Options.from_keywords({"model": "any", **keywords}) == Options(model="any")
+
+
+def test_64_bit_mode_is_refused(tiny_model):
+    with jax.enable_x64(), pytest.raises(ValueError, match="JAX_ENABLE_X64"):
+        load(tiny_model)
+
+
+def test_a_tied_config_with_a_head_of_its_own_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        load(write_checkpoint(tmp_path, tiny_config(tied=True), long_memory_tensors(tiny_config())))
 
 
 @pytest.mark.parametrize("gib", [24, 44, 79])

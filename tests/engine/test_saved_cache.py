@@ -168,7 +168,7 @@ def test_what_is_not_ours_is_refused_by_name(llm, make_llm, tmp_path):
     for call in (llm.load_prefix_cache, llm.save_prefix_cache):
         with pytest.raises(ValueError, match="belongs to something else"):
             call(tmp_path)
-    with pytest.raises(ValueError, match="which is a file"):
+    with pytest.raises(ValueError, match="is a file"):
         llm.save_prefix_cache(manifest)
     assert manifest.read_text() == "{}"
 
