@@ -28,8 +28,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        checked = Options.from_keywords({"model": model, **options})
-        self._loop, self._factory, self._saver, self._tokenizer = start(checked)
+        parts = start(Options.from_keywords({"model": model, **options}))
+        self._loop, self._factory, self._saver = parts.loop, parts.factory, parts.saver
+        self._tokenizer = parts.rules.tokenizer
         self.engine = Engine(self._loop, self._factory)
 
     def generate(

@@ -43,6 +43,12 @@ class Loop:
         self._cached_tokens = 0  # of the finished requests
         self._generated_tokens = 0
 
+    @property
+    def idle(self) -> bool:
+        """Whether `step` has nothing to do."""
+        with self._lock:
+            return not self._completions and self._in_flight is None
+
     def submit(self, requests: Iterable[Request], listener: Listener | None = None) -> None:
         with self._change():
             for request in requests:
@@ -80,6 +86,9 @@ class Loop:
                 **asdict(self.scheduler.counters),
                 cached_tokens=self._cached_tokens + sum(request.num_cached_tokens for request in unfinished),
                 generated_tokens=self._generated_tokens,
+                running_sequences=self.scheduler.num_running,
+                waiting_sequences=len(self._completions) - self.scheduler.num_running,
+                kv_tokens_running=cache.pages.capacity - cache.num_available_pages,
                 host_bytes_used=cache.host.bytes_used,
                 compilations=self.runner.programs.num_compiled,
                 kv_tokens_used=cache.pages.capacity - cache.pages.num_free,

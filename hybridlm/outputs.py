@@ -58,6 +58,9 @@ class Stats:
     host_loads: int
     snapshots_skipped: int
     compilations: int
+    running_sequences: int
+    waiting_sequences: int
+    kv_tokens_running: int
     kv_tokens_used: int
     kv_cache_tokens: int
     snapshot_slots_used: int

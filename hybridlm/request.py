@@ -138,13 +138,13 @@ class Completion:
         if self._detokenizer is not None:
             self._detokenizer.finish()
 
-    def output(self) -> CompletionOutput:
+    def output(self, skip_tokens: int = 0, skip_characters: int = 0) -> CompletionOutput:
         return CompletionOutput(
             index=self._index,
-            text="" if self._detokenizer is None else self._detokenizer.text,
-            token_ids=self.sequence.tokens[self.sampling.num_prompt_tokens :],
+            text="" if self._detokenizer is None else self._detokenizer.text[skip_characters:],
+            token_ids=self.sequence.tokens[self.sampling.num_prompt_tokens + skip_tokens :],
             cumulative_logprob=self._cumulative_logprob,
-            logprobs=None if self._logprobs is None else list(self._logprobs),
+            logprobs=None if self._logprobs is None else self._logprobs[skip_tokens:],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )

@@ -29,9 +29,11 @@ class RequestFactory:
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
         return self._build(request_id, text, tokenized, params)
 
-    def from_chat(self, messages: Any, params: SamplingParams | None, **template_options: Any) -> Request:
+    def from_chat(
+        self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **template_options: Any
+    ) -> Request:
         params = self._rules.checked(params)
-        return self._build(None, None, self._encoder.encode_chat(messages, **template_options), params)
+        return self._build(request_id, None, self._encoder.encode_chat(messages, **template_options), params)
 
     def _build(
         self, request_id: str | None, text: str | None, prompt: TokenizedPrompt, params: SamplingParams

@@ -1,8 +1,9 @@
 """From options to a running loop. The cheap checks come first, the weights and the warm-up last."""
 
+from dataclasses import dataclass
 from functools import cache
 
-from hybridlm.inputs import Tokenizer, load_tokenizer
+from hybridlm.inputs import load_tokenizer
 from hybridlm.loop import Loop
 from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
@@ -14,9 +15,21 @@ from hybridlm.runner.device import enable_compilation_cache, find_device
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.saved_cache import CacheSaver
+from hybridlm.scheduler import Limits
 
 
-def start(options: Options) -> tuple[Loop, RequestFactory, CacheSaver, Tokenizer | None]:
+@dataclass(frozen=True)
+class EngineParts:
+    loop: Loop
+    factory: RequestFactory
+    saver: CacheSaver
+    checkpoint: Checkpoint
+    rules: RequestRules
+    limits: Limits
+    dtype: str
+
+
+def start(options: Options) -> EngineParts:
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
     device = find_device(options.gpu_share)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
@@ -48,4 +61,5 @@ def start(options: Options) -> tuple[Loop, RequestFactory, CacheSaver, Tokenizer
     if not options.enforce_eager:
         runner.warm_up()
     loop = Loop(runner, limits)
-    return loop, factory, CacheSaver(loop, model, caching=options.enable_prefix_caching), tokenizer
+    saver = CacheSaver(loop, model, caching=options.enable_prefix_caching)
+    return EngineParts(loop, factory, saver, checkpoint, rules, limits, model.dtype.name)

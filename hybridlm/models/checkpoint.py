@@ -29,6 +29,8 @@ class Checkpoint:
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
         self._settings = self._read_json("config.json")
         self._check_supported()
+        self.model_type: str = self._settings["model_type"]
+        self.architectures: list[str] = self._settings.get("architectures") or []
         self.config = qwen3_5.decoder_config(self._settings)
 
     def tensor_names(self, path: tuple[str | int, ...]) -> list[str]:

@@ -39,7 +39,7 @@ class Writer:
 @contextmanager
 def writing(folder: Path, header: dict[str, Any]) -> Iterator[Writer]:
     """The save takes effect when the block ends. If the block raises, the folder stays as it was."""
-    _check_is_ours(folder)
+    check_is_ours(folder)
     data = folder.absolute() / f"data-{uuid.uuid4().hex}"
     data.mkdir(parents=True)
     try:
@@ -103,13 +103,17 @@ class Reader:
         )
 
 
+def holds_a_save(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists()
+
+
 def _checkpointer() -> Any:
     import orbax.checkpoint  # takes seconds, and most programs never save
 
     return orbax.checkpoint.PyTreeCheckpointer()
 
 
-def _check_is_ours(folder: Path) -> None:
+def check_is_ours(folder: Path) -> None:
     """A save replaces only an earlier save, finished or not."""
     for path in (folder, *folder.parents):
         if path.is_file():

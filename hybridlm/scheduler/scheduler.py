@@ -40,6 +40,10 @@ class Scheduler:
         self._running: dict[Seat, None] = {}  # oldest first
         self._free_rows = list(range(limits.max_num_seqs - 1, -1, -1))
 
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
     def add(self, sequence: Sequence) -> None:
         assert len(sequence.tokens) < sequence.max_length <= self._limits.max_model_len <= self._limits.kv_cache_tokens
         self._register(sequence)
