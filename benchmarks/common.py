@@ -25,11 +25,12 @@ def add_common_flags(parser: ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
-def open_engine(arguments: Namespace, **overrides: Any) -> LLM:
+def open_engine(arguments: Namespace, *, with_tower: bool = False, **overrides: Any) -> LLM:
     options = engine_options(arguments) | overrides
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model in SHAPES:
-            options |= {"model": write_config(arguments.model, Path(folder)), "load_format": "dummy"}
+            write_config(arguments.model, Path(folder), with_tower=with_tower)
+            options |= {"model": folder, "load_format": "dummy"}
         return LLM(**options)
 
 

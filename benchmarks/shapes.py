@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 _NAMES = (
     "hidden_size",
@@ -20,15 +21,19 @@ SHAPES = MappingProxyType(
         "9B": (4096, 32, 12288, 16, 4, 32, False),
     }
 )
+_TOWER_NAMES = ("depth", "hidden_size", "intermediate_size", "num_heads")
+_TOWERS = MappingProxyType({"0.8B": (12, 768, 3072, 12), "4B": (24, 1024, 4096, 16), "9B": (27, 1152, 4304, 16)})
+IMAGE_TOKEN_ID = 248_056
 
 
-def write_config(size: str, folder: Path) -> Path:
+def write_config(size: str, folder: Path, *, with_tower: bool = False) -> None:
     """The sizes that are left out are the same in every release, and are the loader's defaults."""
-    common = {
-        "model_type": "qwen3_5_text",
-        "vocab_size": 248_320,
-        "max_position_embeddings": 262_144,
-        "rope_theta": 1e7,
-    }
-    (folder / "config.json").write_text(json.dumps(common | dict(zip(_NAMES, SHAPES[size], strict=True))))
-    return folder
+    common = {"vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_theta": 1e7}
+    text = common | dict(zip(_NAMES, SHAPES[size], strict=True))
+    config: dict[str, Any] = {"model_type": "qwen3_5", "text_config": text}
+    if with_tower:
+        tower = dict(zip(_TOWER_NAMES, _TOWERS[size], strict=True))
+        config["vision_config"] = tower | {"out_hidden_size": text["hidden_size"]}
+        processor = {"min_pixels": 1 << 16, "max_pixels": 1 << 24, "image_mean": 0.5, "image_std": 0.5}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "config.json").write_text(json.dumps(config))

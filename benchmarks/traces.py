@@ -90,7 +90,7 @@ def _distinct_tokens(traffic: list[Session]) -> int:
     root, total = Forest().root(None), 0
     for call in (call for session in traffic for calls in session for call in calls):
         for tokens, is_prompt in ((call.prompt, True), (call.prompt + call.answer, False)):
-            for node in root.extend(np.array(tokens, np.int32)).path():
+            for node in root.extend(np.array(tokens, np.int64)).path():
                 total += len(node.tokens) * (is_prompt and not node.written)
                 node.written = True
     return total

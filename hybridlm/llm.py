@@ -85,7 +85,7 @@ class LLM:
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator runs it, and closing aborts it."""
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+            options: dict[str, Any] = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
             return self._stream(self._factory.from_chat(prompt, sampling_params, **options))
         if tools is not None or chat_template_kwargs is not None:
             raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")

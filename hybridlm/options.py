@@ -26,6 +26,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "disable_log_stats": (True, False),
     }
 )
+_MEDIA = ("image", "video", "audio")
 
 
 def _option(default: Any, kind: Callable[[str], Any], help: str, **constraints: Any) -> Any:
@@ -43,6 +44,9 @@ class Options:
     trust_remote_code: bool = _option(False, bool, "let the checkpoint's tokenizer run its own code")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
         None, json.loads, 'most items of each medium in a prompt, as JSON: {"image": 0}'
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, json.loads, 'the sizes that images are scaled into, as JSON: {"max_pixels": 1048576}'
     )
     dtype: str = _option(
         "auto", str, "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
@@ -89,7 +93,11 @@ class Options:
         if not isinstance(self.limit_mm_per_prompt, Mapping | None):
             raise ValueError(f"limit_mm_per_prompt must map media to counts, got {self.limit_mm_per_prompt!r}.")
         for medium, count in (self.limit_mm_per_prompt or {}).items():
+            if medium not in _MEDIA:
+                raise unsupported("limit_mm_per_prompt key", str(medium), _MEDIA)
             integer(f"limit_mm_per_prompt[{medium!r}]", count, 0)
+        if not isinstance(self.mm_processor_kwargs, Mapping | None):
+            raise ValueError(f"mm_processor_kwargs must be a dict, got {self.mm_processor_kwargs!r}.")
 
     @property
     def gpu_share(self) -> float | None:

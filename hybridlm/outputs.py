@@ -53,6 +53,7 @@ class Stats:
     host_hit_tokens: int
     reuse_lost_tokens: int
     generated_tokens: int
+    images_encoded: int
     steps: int
     preemptions: int
     host_loads: int

@@ -7,10 +7,12 @@ import numpy as np
 
 from hybridlm.detokenizer import Detokenizer
 from hybridlm.inputs import TokenizedPrompt, Tokenizer
+from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
 from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from hybridlm.runner.row_settings import Sampling
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.scheduler import Sequence
+from hybridlm.scheduler.image_layout import cache_keys
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class RequestRules:
     max_logprobs: int
     share_prefixes: bool
     token_text: Callable[[int], str | None]
+    images: ImageSettings | NoImages = NO_TOWER
 
     def checked(self, params: SamplingParams | None) -> SamplingParams:
         """A private copy of `params`, after the checks that depend on the model."""
@@ -57,6 +60,7 @@ class Request:
         self.prompt = prompt
         self.params = params
         self.rules = rules
+        self.cache_keys = cache_keys(prompt.token_ids, prompt.images)
         self.computed = np.zeros(len(prompt.token_ids), bool)
         self.num_generated = 0
         self.completions = [Completion(self, index, seed) for index in range(params.n)]
@@ -84,7 +88,7 @@ class Completion:
         self.request = request
         self.finish_reason: FinishReason | None = None
         self.sequence = Sequence(
-            tokens=list(prompt.token_ids),
+            tokens=list(request.cache_keys),
             max_length=min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len),
             computed=request.computed,
             checkpoints=prompt.checkpoints,
@@ -92,10 +96,11 @@ class Completion:
             cache_salt=prompt.cache_salt,
             has_siblings=params.n > 1,
             private=not rules.share_prefixes,
+            images=prompt.images,
         )
         high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
         end_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else rules.eos_token_ids)
-        self.sampling = Sampling(params, (high, low), len(prompt.token_ids), end_token_ids)
+        self.sampling = Sampling(params, (high, low), prompt.token_ids, end_token_ids)
         self._index = index
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0

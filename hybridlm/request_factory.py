@@ -11,7 +11,9 @@ from hybridlm.sampling_params import SamplingParams
 
 
 class RequestFactory:
-    def __init__(self, rules: RequestRules, marker: str | None, seed: int, *, find_boundary: bool) -> None:
+    def __init__(
+        self, rules: RequestRules, marker: str | None, seed: int, *, find_boundary: bool, allow_image_paths: bool = True
+    ) -> None:
         self._rules = rules
         self._encoder = PromptEncoder(
             rules.tokenizer,
@@ -19,6 +21,8 @@ class RequestFactory:
             max_prompt_tokens=rules.max_model_len - 1,
             marker=marker,
             find_boundary=find_boundary,
+            images=rules.images,
+            allow_image_paths=allow_image_paths,
         )
         self._seeds = random.Random(seed)
         self._ids = itertools.count()

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from hybridlm.inputs import load_tokenizer
+from hybridlm.inputs.images import ImageSettings
 from hybridlm.loop import Loop
 from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.vision import Vision, find_vision
 from hybridlm.models.weights import load_weights, randomize_weights
 from hybridlm.options import Options
 from hybridlm.request import RequestRules
@@ -28,12 +30,20 @@ class EngineParts:
     limits: Limits
     dtype: str
 
+    @property
+    def max_images(self) -> int:
+        """In one prompt. 0 if images are not served."""
+        return self.rules.images.max_per_prompt if isinstance(self.rules.images, ImageSettings) else 0
 
-def start(options: Options) -> EngineParts:
+
+def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
+    """A server turns `allow_image_paths` off, so that no client can have a file opened. No URL is ever fetched."""
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
     device = find_device(options.gpu_share)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
-    limits = fit_limits(options, model, device)
+    found = find_vision(checkpoint, options, model.dtype)
+    vision, tower = (found, found.tower) if isinstance(found, Vision) else (None, None)
+    limits = fit_limits(options, model, device, vision)
 
     tokenizer = load_tokenizer(checkpoint.folder, trust_remote_code=options.trust_remote_code)
     vocab_size = checkpoint.config.vocab_size
@@ -47,19 +57,24 @@ def start(options: Options) -> EngineParts:
         max_logprobs=options.max_logprobs,
         share_prefixes=options.enable_prefix_caching,
         token_text=cache(lambda token: None if tokenizer is None else str(tokenizer.decode([token]))),
+        images=found.settings if isinstance(found, Vision) else found,
     )
     marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else None
-    factory = RequestFactory(rules, marker, options.seed, find_boundary=limits.reserves_boundaries)
+    factory = RequestFactory(
+        rules, marker, options.seed, find_boundary=limits.reserves_boundaries, allow_image_paths=allow_image_paths
+    )
 
     enable_compilation_cache()
     if options.load_format == "dummy":
         randomize_weights(model, options.seed)
+        if tower is not None:
+            randomize_weights(tower, options.seed + 1)
     else:
-        load_weights(model, checkpoint)
+        load_weights(model, checkpoint, tower)
     backend = device.backend(options.kernel_backend)
-    runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu)
+    runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision)
     if not options.enforce_eager:
         runner.warm_up()
     loop = Loop(runner, limits)
-    saver = CacheSaver(loop, model, caching=options.enable_prefix_caching)
+    saver = CacheSaver(loop, model, tower, caching=options.enable_prefix_caching)
     return EngineParts(loop, factory, saver, checkpoint, rules, limits, model.dtype.name)

@@ -2,13 +2,18 @@
 
 import sys
 from contextlib import closing
+from typing import Any
 
 from hybridlm import LLM, SamplingParams
+from serving.images import content_with_images
 
 
-def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, *, thinking: bool) -> None:
-    """Until the input ends. A turn that is interrupted or refused is left out of the history."""
-    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images: list[str], *, thinking: bool) -> None:
+    """Until the input ends. A turn that is interrupted or refused is left out of the history.
+
+    `images` go with the first turn. If that is refused the chat ends, as they would be refused again.
+    """
+    history: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}] if system_prompt else []
     interactive = sys.stdin.isatty()
     if interactive:
         print("Ctrl-C stops an answer. Ctrl-D leaves.")
@@ -19,16 +24,19 @@ def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, *, thi
             return
         if not line.strip():
             continue
-        messages = [*history, {"role": "user", "content": line}]
+        messages = [*history, {"role": "user", "content": content_with_images(line, images)}]
         try:
             history = [*messages, {"role": "assistant", "content": _answer(llm, messages, params, thinking)}]
+            images = []
         except KeyboardInterrupt:
             print("\n[interrupted]", file=sys.stderr)
         except ValueError as error:
+            if images:
+                raise
             print(f"error: {error}", file=sys.stderr)
 
 
-def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams, thinking: bool) -> str:
+def _answer(llm: LLM, messages: list[dict[str, Any]], params: SamplingParams, thinking: bool) -> str:
     text = ""
     with closing(llm.stream(messages, params, chat_template_kwargs={"enable_thinking": thinking})) as stream:
         for result in stream:

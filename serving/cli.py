@@ -9,6 +9,7 @@ from hybridlm import LLM
 from serving.chat import run_chat
 from serving.demo import run_demo
 from serving.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_params
+from serving.images import add_image_flag, check_files, prompt_with_images
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +40,8 @@ def _parser() -> ArgumentParser:
         command.add_argument("model", metavar="MODEL", help="a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo")
         add_sampling_flags(command)
     generate.add_argument("prompts", metavar="PROMPT", nargs="+")
+    add_image_flag(generate, "an image for every prompt; repeatable")
+    add_image_flag(chat, "an image for the first message; repeatable")
     chat.add_argument("--system-prompt", metavar="TEXT")
     chat.add_argument("--thinking", action=BooleanOptionalAction, default=False, help="let the model think first")
     for command in (demo, generate, chat):
@@ -54,7 +57,9 @@ def _demo(arguments: Namespace) -> int:
 
 def _generate(arguments: Namespace) -> int:
     params = sampling_params(arguments)
-    results = LLM(**engine_options(arguments)).generate(arguments.prompts, params, use_tqdm=sys.stderr.isatty())
+    check_files(arguments.images)
+    prompts = [prompt_with_images(text, arguments.images) for text in arguments.prompts]
+    results = LLM(**engine_options(arguments)).generate(prompts, params, use_tqdm=sys.stderr.isatty())
     for result in results:
         print(result.outputs[0].text)
     return any(result.outputs[0].finish_reason == "error" for result in results)
@@ -62,5 +67,7 @@ def _generate(arguments: Namespace) -> int:
 
 def _chat(arguments: Namespace) -> int:
     params = sampling_params(arguments)
-    run_chat(LLM(**engine_options(arguments)), params, arguments.system_prompt, thinking=arguments.thinking)
+    check_files(arguments.images)
+    llm = LLM(**engine_options(arguments))
+    run_chat(llm, params, arguments.system_prompt, arguments.images, thinking=arguments.thinking)
     return 0

@@ -134,13 +134,13 @@ def long_memory_tensors(config, prefix="model.language_model."):
 
 
 def write_checkpoint(folder, config, tensors=None, *, shards=2):
-    """With no tensors, only the config. The release's vision and draft tensors are stood in for by one each."""
+    """With no tensors, only the config. One tensor stands in for the draft head, and one for a missing tower."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if tensors is None:
         return folder
     unused = np.zeros((4, 4), ml_dtypes.bfloat16)
-    tensors = {**tensors, "model.visual.pos_embed.weight": unused, "mtp.fc.weight": unused}
+    tensors = {"model.visual.pos_embed.weight": unused, "mtp.fc.weight": unused, **tensors}
     weight_map = {}
     for index in range(shards):
         name = f"model.safetensors-{index + 1:05}-of-{shards:05}.safetensors"

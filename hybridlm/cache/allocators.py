@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 type Ints = NDArray[np.int32]
+type Keys = NDArray[np.int64]
+"""Tokens as the cache knows them: the id for text, and a negative number for a token of an image."""
 
 ZERO_SLOT = 0
 """The state before any token. Always readable, never written, never allocated."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybridlm.cache.allocators import Ints
+from hybridlm.cache.allocators import Keys
 from hybridlm.cache.prefix_cache import PrefixCache
 from hybridlm.cache.radix_tree import Node, Reason
 from hybridlm.cache.transfers import Block, Extent, Offload, new_extents, placements
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     parent: int
     """The earlier entry that holds the page before `start`, or -1."""
     start: int
-    tokens: Ints
+    tokens: Keys
     """From `start` to the state."""
     pages: list[Extent]
     state: Block
@@ -42,7 +42,7 @@ def take_apart(cache: PrefixCache) -> Iterator[Entry]:
     for index, node in enumerate(sorted(nodes, key=lambda node: node.last_used)):
         path = node.path()
         known = [above for above in path if above in holders]
-        tokens, pages = [np.empty(0, np.int32)], []
+        tokens, pages = [np.empty(0, np.int64)], []
         for above in path[len(known) :]:
             holders[above] = index
             tokens.append(above.tokens)
@@ -61,7 +61,7 @@ def take_apart(cache: PrefixCache) -> Iterator[Entry]:
 
 
 def put_back(
-    cache: PrefixCache, label: Label, tokens: Ints, state: Block, pages_between: Callable[[int, int], list[Extent]]
+    cache: PrefixCache, label: Label, tokens: Keys, state: Block, pages_between: Callable[[int, int], list[Extent]]
 ) -> bool:
     """Add the state after `tokens`, evicting as needed. False if the device has no room for its pages.
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from hybridlm.cache.allocators import ZERO_SLOT, Ints, PageAllocator, SlotAllocator
+from hybridlm.cache.allocators import ZERO_SLOT, Ints, Keys, PageAllocator, SlotAllocator
 from hybridlm.cache.host_tier import HostBudget, HostTier
 from hybridlm.cache.radix_tree import Forest, Node
 from hybridlm.cache.ranking import Ranking
@@ -70,7 +70,7 @@ class PrefixCache:
                 node.set_pages(self.take_pages(len(node.tokens)))
         return np.concatenate([np.empty(0, np.int32), *(node.pages for node in path if node.pages is not None)])
 
-    def extend_pinned(self, leaf: Node, tokens: Ints, pages: Ints, *, verified: bool) -> tuple[Node, Ints] | None:
+    def extend_pinned(self, leaf: Node, tokens: Keys, pages: Ints, *, verified: bool) -> tuple[Node, Ints] | None:
         """Lengthen a running sequence's path by tokens that it has put in `pages`.
 
         Returns the new leaf and those of `pages` that the tree had no use for. Returns None, and changes nothing, if

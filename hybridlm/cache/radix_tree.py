@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from hybridlm.cache.allocators import Ints
+from hybridlm.cache.allocators import Ints, Keys
 from hybridlm.cache.transfers import Block, Extent, split_extents
 
 MIN_SHARED_TOKENS = 32
@@ -33,7 +33,7 @@ class Node:
     state on the host, every node has pages on one tier or the other.
     """
 
-    def __init__(self, parent: "Node | None", tokens: Ints) -> None:
+    def __init__(self, parent: "Node | None", tokens: Keys) -> None:
         self.parent = parent
         self.root: Node = parent.root if parent else self
         self.tokens = tokens
@@ -110,7 +110,7 @@ class Node:
         head.children[int(self.tokens[0])] = self
         return head
 
-    def extend(self, tokens: Ints) -> "Node":
+    def extend(self, tokens: Keys) -> "Node":
         """The node that ends `tokens` after this one, splitting and adding nodes as needed."""
         node = self
         while len(tokens):
@@ -138,7 +138,7 @@ class Forest:
 
     def root(self, key: Hashable) -> Node:
         if key not in self.roots:
-            self.roots[key] = Node(None, np.empty(0, np.int32))
+            self.roots[key] = Node(None, np.empty(0, np.int64))
             self._keys[self.roots[key]] = key
         return self.roots[key]
 
@@ -159,7 +159,7 @@ class Forest:
             node = node.parent
 
 
-def _common_length(first: Ints, second: Ints) -> int:
+def _common_length(first: Keys, second: Keys) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

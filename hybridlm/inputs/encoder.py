@@ -1,20 +1,24 @@
-"""Turns a prompt or a chat into token ids and checkpoints, or refuses it."""
+"""Turns a prompt or a chat into token ids, checkpoints and images, or refuses it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hybridlm.inputs.boundary import BoundaryFinder
 from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.chat_markers import encode_marked_chat
 from hybridlm.inputs.errors import describe, too_long
+from hybridlm.inputs.images import NO_TOWER, ImageSettings, ImageSpan, NoImages
+from hybridlm.inputs.images.placeholders import Expansion, ImageExpander
 from hybridlm.inputs.marker import Marker
+from hybridlm.inputs.messages import take_images
 from hybridlm.inputs.prompt import (
     Prompt,
     check_cache_salt,
     check_positions,
     check_vocabulary,
     read_fields,
+    read_images,
     read_positions,
     read_token_ids,
 )
@@ -35,6 +39,7 @@ class TokenizedPrompt:
     checkpoints: tuple[int, ...] = ()
     cache_salt: str | None = None
     boundary: int | None = None
+    images: tuple[ImageSpan, ...] = ()
 
 
 class PromptEncoder:
@@ -48,6 +53,8 @@ class PromptEncoder:
         max_prompt_tokens: int,
         marker: str | None,
         find_boundary: bool = False,
+        images: ImageSettings | NoImages = NO_TOWER,
+        allow_image_paths: bool = True,
     ) -> None:
         if marker is not None and not (isinstance(marker, str) and marker):
             raise ValueError(f"mamba_checkpoint_token must be a non-empty string, not {describe(marker)}.")
@@ -62,19 +69,20 @@ class PromptEncoder:
             self._text = TextEncoder(tokenizer, max_prompt_tokens)
             self._token_markers = TokenMarkers(tokenizer, self._text, self._marker)
         self._boundaries = BoundaryFinder(tokenizer, self._marker) if find_boundary else None
+        self._images = ImageExpander(images, max_prompt_tokens, allow_paths=allow_image_paths)
 
     def encode(self, prompt: Prompt) -> TokenizedPrompt:
         fields = read_fields(prompt)
-        check_cache_salt(fields.get("cache_salt"))
+        check_cache_salt(cache_salt := fields.get("cache_salt"))
+        images = read_images(fields.get("multi_modal_data", {}))
         positions = read_positions(fields.get("checkpoint_positions", ()))
         if "prompt_token_ids" in fields:
             token_ids, checkpoints = self._from_ids(fields["prompt_token_ids"], positions)
         else:
             token_ids, checkpoints = self._from_text(fields["prompt"], positions)
-        result = self._finish(token_ids, checkpoints, fields.get("cache_salt"))
-        if self._boundaries is None:
-            return result
-        return replace(result, boundary=self._boundaries.in_ids(token_ids))
+        expansion = self._expand(token_ids, checkpoints, images, cache_salt)
+        boundary = self._boundaries.in_ids(expansion.token_ids) if self._boundaries else None
+        return _finish(expansion, checkpoints, cache_salt, boundary)
 
     def encode_chat(
         self,
@@ -99,11 +107,12 @@ class PromptEncoder:
             continue_final_message=continue_final_message,
             max_tokens=self._max_tokens,
         )
+        images = take_images(chat.messages)
+        self._images.check_count(len(images))  # before a template fails on them in its own words
         encoded, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
-        result = self._finish(encoded.token_ids, checkpoints, cache_salt)
-        if self._boundaries is None:
-            return result
-        return replace(result, boundary=self._boundaries.in_chat(chat, encoded, tokenizer))
+        expansion = self._expand(encoded.token_ids, checkpoints, images, cache_salt)
+        boundary = self._boundaries.in_chat(chat, encoded, tokenizer) if self._boundaries else None
+        return _finish(expansion, checkpoints, cache_salt, boundary and expansion.shift(boundary))
 
     def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
         _, encoder = self._require_tokenizer()
@@ -124,15 +133,22 @@ class PromptEncoder:
         check_vocabulary(token_ids, self._vocab_size, allowed=markers.marker_id)
         return markers.strip(token_ids, positions)
 
-    def _finish(self, token_ids: list[int], checkpoints: list[int], cache_salt: str | None) -> TokenizedPrompt:
+    def _expand(
+        self, token_ids: list[int], checkpoints: list[int], images: list[object], salt: str | None
+    ) -> Expansion:
         if not token_ids:
             raise ValueError("The prompt is empty: it needs at least one token besides checkpoint markers.")
         if len(token_ids) > self._max_tokens:
             raise too_long(self._max_tokens, len(token_ids))
         check_vocabulary(token_ids, self._vocab_size)
-        return TokenizedPrompt(token_ids, tuple(sorted(set(checkpoints) - {0})), cache_salt)
+        return self._images.expand(token_ids, checkpoints, images, salt)
 
     def _require_tokenizer(self) -> tuple[Tokenizer, TextEncoder]:
         if self._tokenizer is None or self._text is None:
             raise ValueError("The model has no tokenizer, so it cannot take text or chats. Pass prompt_token_ids.")
         return self._tokenizer, self._text
+
+
+def _finish(expansion: Expansion, checkpoints: list[int], salt: str | None, boundary: int | None) -> TokenizedPrompt:
+    shifted = sorted({expansion.shift(checkpoint) for checkpoint in checkpoints} - {0})
+    return TokenizedPrompt(expansion.token_ids, tuple(shifted), salt, boundary, expansion.images)

@@ -5,7 +5,28 @@ from typing import Any
 
 from hybridlm.inputs.errors import describe, summarize
 
-_MEDIA = ("image", "video", "audio")
+_OTHER_MEDIA = ("video", "audio")
+# The spellings of OpenAI, vLLM and transformers.
+_IMAGE_TYPES = ("image_url", "input_image", "image_pil", "image")
+_IMAGE_KEYS = ("image_url", "image_pil", "image", "url", "path")
+
+
+def take_images(messages: list[Any]) -> list[object]:
+    """Moves the images out of `messages`, which is plain data, and leaves bare image parts for the template."""
+    images = []
+    for index, message in enumerate(messages):
+        parts = message.get("content") if isinstance(message, dict) else None
+        if not isinstance(parts, list):
+            continue
+        for place, part in enumerate(parts):
+            if isinstance(part, dict) and _is_image(part):
+                image = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+                image = image.get("url") if isinstance(image, dict) else image
+                if image is None:
+                    raise ValueError(f"An image part of messages[{index}] has no image, as 'image' or 'image_url'.")
+                images.append(image)
+                parts[place] = {"type": "image"}
+    return images
 
 
 def prepare_message(message: Any, index: int) -> dict[str, Any]:
@@ -23,7 +44,7 @@ def prepare_message(message: Any, index: int) -> dict[str, Any]:
 
     content = prepared.setdefault("content", "")
     if isinstance(content, list):
-        prepared["content"] = [_text_part(part, name) for part in content]
+        prepared["content"] = [_content_part(part, name) for part in content]
     elif not isinstance(content, str):
         raise ValueError(f"The content of {name} must be a string, a list of parts or None, not {describe(content)}.")
 
@@ -39,19 +60,32 @@ def join_parts(message: dict[str, Any]) -> dict[str, Any]:
     """The message with its text parts on lines of one string, for a template that cannot read parts."""
     if isinstance(message["content"], str):
         return message
+    if any(part["type"] == "image" for part in message["content"]):
+        raise ValueError("The chat template reads only strings, so it cannot place an image.")
     return {**message, "content": "\n".join(part["text"] for part in message["content"])}
 
 
-def _text_part(part: Any, name: str) -> dict[str, Any]:
+def _is_image(part: dict[Any, Any]) -> bool:
+    kind = part.get("type")
+    return any(key in part for key in _IMAGE_TYPES) if kind is None else isinstance(kind, str) and kind in _IMAGE_TYPES
+
+
+def _content_part(part: Any, name: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         raise ValueError(f"A content part of {name} must be a dict, not {describe(part)}.")
+    if _is_image(part):
+        return part
+    # Templates look for these keys, whatever the part's type.
+    part = {key: value for key, value in part.items() if value is not None}
     kind = part.get("type", "text")
     labels = [label for label in (kind, *part) if isinstance(label, str)]
-    for medium in _MEDIA:
+    for medium in _OTHER_MEDIA:
         if any(medium in label for label in labels):
-            raise ValueError(f"{name} has a part with {medium} content, which is not supported: prompts are text only.")
+            raise ValueError(f"{name} has a part with {medium} content, which is not supported.")
+    if kind == "text" and any("image" in label for label in labels):
+        raise ValueError(f"A text part of {name} also has image content. Give the image a part of its own.")
     if kind != "text":
         raise ValueError(f"{name} has a content part of type {describe(kind)}, which is not supported.")
     if not isinstance(part.get("text"), str):

@@ -23,16 +23,25 @@ def read_fields(prompt: Prompt) -> dict[str, Any]:
         )
     for key in prompt:
         if key not in _KEYS:
-            raise ValueError(f"Unknown key {describe(key)} in the prompt. The keys are {', '.join(_KEYS[:-1])}.")
+            raise ValueError(f"Unknown key {describe(key)} in the prompt. The keys are {', '.join(_KEYS)}.")
     fields = {key: value for key, value in prompt.items() if value is not None}
-    media = fields.get("multi_modal_data", {})
-    if not isinstance(media, Mapping) or media:
-        raise ValueError("multi_modal_data is not supported: prompts are text only.")
     if "prompt" not in fields and "prompt_token_ids" not in fields:
         raise ValueError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")
     if not isinstance(fields.get("prompt", ""), str):
         raise ValueError(f"'prompt' must be a string, not {describe(fields['prompt'])}.")
     return fields
+
+
+def read_images(media: Any) -> list[object]:
+    """The images of `multi_modal_data`, as they were given."""
+    if not isinstance(media, Mapping):
+        raise ValueError(f"multi_modal_data must be a dict such as {{'image': [...]}}, not {describe(media)}.")
+    for medium, items in media.items():
+        is_empty = items is None or (isinstance(items, list | tuple) and not items)
+        if medium != "image" and not is_empty:
+            raise ValueError(f"{describe(medium)} in multi_modal_data is not supported: only 'image' is.")
+    images = media.get("image")
+    return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
 
 
 def read_token_ids(value: Any, *, max_tokens: int, spare: int) -> list[int]:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from hybridlm.layers.batch import PoolSizes, StepContext, write_rows
+from hybridlm.layers.batch import Batch, PoolSizes, StepContext, write_rows
 from hybridlm.layers.dense import Linear, RMSNorm
+from hybridlm.layers.rotary import frequencies, interleaved_axes, rotate
 from pallas_kernels import paged_attention
 
 
@@ -26,6 +26,7 @@ class AttentionConfig:
     head_size: int
     rotary_size: int
     rotary_base: float
+    rotary_sections: tuple[int, ...]
 
     def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "GatedAttention":
         return GatedAttention(self, hidden_size, eps, dtype)
@@ -50,8 +51,9 @@ class GatedAttention(nnx.Module):
         q, gate = jnp.split(self.q_proj(x).reshape(tokens, config.heads, -1), 2, axis=-1)
         k = self.k_proj(x).reshape(tokens, config.kv_heads, -1)
         v = self.v_proj(x).reshape(tokens, config.kv_heads, -1)
-        q = self._rotate(self.q_norm(q), batch.positions).astype(v.dtype)
-        k = self._rotate(self.k_norm(k), batch.positions).astype(v.dtype)
+        angles = self._angles(batch)[:, None]
+        q = rotate(self.q_norm(q), angles).astype(v.dtype)
+        k = rotate(self.k_norm(k), angles).astype(v.dtype)
 
         # Written before any is read, so a segment sees the pages that another one fills in this step.
         keys = write_rows(pool.keys, batch.write_pages, k)
@@ -68,11 +70,10 @@ class GatedAttention(nnx.Module):
         out = context.merge(decoded, prefilled) * jax.nn.sigmoid(gate.astype(jnp.float32))
         return self.o_proj(out.reshape(tokens, -1)), PagePool(keys, values)
 
-    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _angles(self, batch: Batch) -> jax.Array:
         """For text, M-RoPE's three position axes are equal, which makes it the ordinary rotation."""
-        size = self.config.rotary_size
-        frequencies = 1 / np.float32(self.config.rotary_base) ** (np.arange(0, size, 2, dtype=np.float32) / size)
-        angles = positions[:, None, None].astype(jnp.float32) * frequencies
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second, rest = jnp.split(x, [size // 2, size], axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+        rates = frequencies(self.config.rotary_size, self.config.rotary_base)
+        positions = batch.positions[:, None] if batch.rotary_positions is None else batch.rotary_positions
+        if positions.shape[1] > 1:
+            positions = positions[:, interleaved_axes(len(rates), self.config.rotary_sections)]
+        return positions.astype(jnp.float32) * rates

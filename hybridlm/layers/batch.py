@@ -46,6 +46,7 @@ class Prefill(NamedTuple):
     chunks: ChunkTable
     queries: QueryTable
     sampled: jax.Array  # [R], the packed tokens whose logits are wanted
+    embedding_rows: jax.Array | None  # [T], -1 for text. None in an engine with no vision tower
 
 
 class Batch(NamedTuple):
@@ -55,6 +56,7 @@ class Batch(NamedTuple):
     windows: Windows
     decode: DecodeRows
     prefill: Prefill | None
+    rotary_positions: jax.Array | None  # [T, 3], or [T, 1] in decode. None with no vision tower: they are `positions`
 
 
 class StepContext(NamedTuple):

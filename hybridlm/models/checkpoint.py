@@ -27,18 +27,26 @@ class Checkpoint:
             self.folder = self._download(list(_SMALL_FILES))
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
-        self._settings = self._read_json("config.json")
+        self.settings = self._read_json("config.json")
         self._check_supported()
-        self.model_type: str = self._settings["model_type"]
-        self.architectures: list[str] = self._settings.get("architectures") or []
-        self.config = qwen3_5.decoder_config(self._settings)
+        self.model_type: str = self.settings["model_type"]
+        self.architectures: list[str] = self.settings.get("architectures") or []
+        self.config = qwen3_5.decoder_config(self.settings)
 
     def tensor_names(self, path: tuple[str | int, ...]) -> list[str]:
         return qwen3_5.tensor_names(self.config, path)
 
+    def tower_tensor_names(self, path: tuple[str | int, ...]) -> list[str]:
+        return qwen3_5.tower_tensor_names(path)
+
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings, or none. transformers saves them inside the processor's, and prefers those."""
+        nested = self._read_json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self._read_json("preprocessor_config.json")
+
     def end_token_ids(self) -> set[int]:
         ids = set()
-        for settings in (self._settings, self._settings.get("text_config"), self._read_json("generation_config.json")):
+        for settings in (self.settings, self.settings.get("text_config"), self._read_json("generation_config.json")):
             value = (settings or {}).get("eos_token_id")
             for token in value if isinstance(value, list) else [] if value is None else [value]:
                 ids.add(integer(f"eos_token_id in {self._name}", token, -1))
@@ -58,13 +66,13 @@ class Checkpoint:
         return [folder / name for name in names]
 
     def _check_supported(self) -> None:
-        model_type = self._settings.get("model_type")
+        model_type = self.settings.get("model_type")
         if model_type not in qwen3_5.MODEL_TYPES:
             raise ValueError(
-                f"Unsupported architecture {self._settings.get('architectures')} (model_type {model_type!r}) in "
+                f"Unsupported architecture {self.settings.get('architectures')} (model_type {model_type!r}) in "
                 f"{self._name}. Use a dense Qwen3.5 model, such as Qwen/Qwen3.5-0.8B."
             )
-        if quantization := self._settings.get("quantization_config"):
+        if quantization := self.settings.get("quantization_config"):
             raise ValueError(
                 f"{self._name} uses {quantization.get('quant_method', 'a')} quantization, which is not supported. "
                 "Use the model's bfloat16 release."

@@ -60,9 +60,12 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.lm_head = None if config.tied_embeddings else Linear(config.hidden_size, config.vocab_size, dtype)
 
-    def __call__(self, tokens: jax.Array, pools: Pools, context: StepContext) -> tuple[jax.Array, Pools]:
-        """tokens: [T]. Returns the residual stream, float32 [T, hidden], and the updated pools."""
-        residual = self.embed_tokens.weight[...].at[tokens].get(mode="clip").astype(jnp.float32)
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        return self.embed_tokens.weight[...].at[tokens].get(mode="clip")
+
+    def __call__(self, embeddings: jax.Array, pools: Pools, context: StepContext) -> tuple[jax.Array, Pools]:
+        """embeddings: [T, hidden]. Returns the residual stream, float32 [T, hidden], and the updated pools."""
+        residual = embeddings.astype(jnp.float32)
         updated = []
         for layer, pool in zip(self.layers, pools, strict=True):
             residual, pool = layer(residual, pool, context)

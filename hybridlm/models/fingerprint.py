@@ -8,8 +8,10 @@ import json
 
 import jax
 import numpy as np
+from flax import nnx
 
 from hybridlm.layers.attention import AttentionConfig
+from hybridlm.layers.vision import VisionTower
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.weights import parameters
 
@@ -22,7 +24,17 @@ def fingerprint(model: Decoder) -> str:
         else [mixer.key_heads, mixer.value_heads]
         for mixer in model.config.mixers
     ]
-    digest = hashlib.sha256(json.dumps([model.config.norm_eps, mixers]).encode())
+    return _digest([model.config.norm_eps, mixers], model)
+
+
+def vision_fingerprint(model: Decoder, tower: VisionTower) -> str:
+    """What the states after an image depend on, besides that. Preprocessing is part of each image's own key."""
+    sections = [mixer.rotary_sections for mixer in model.config.mixers if isinstance(mixer, AttentionConfig)]
+    return _digest([tower.config.heads, tower.config.rotary_base, sections], tower)
+
+
+def _digest(settings: list[object], model: nnx.Module) -> str:
+    digest = hashlib.sha256(json.dumps(settings).encode())
     for name, param in sorted((".".join(map(str, path)), param) for path, param in parameters(model)):
         weight = param.get_value()
         if jax.default_backend() != "cpu":  # through a passing copy, as JAX keeps the host's view of what it reads

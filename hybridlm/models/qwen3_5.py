@@ -1,10 +1,13 @@
 """Dense Qwen3.5, from the released vision-language layout or a text-only one."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from hybridlm.inputs.images.settings import CHANNELS, PatchShape
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
+from hybridlm.layers.vision import TowerConfig
 from hybridlm.models.decoder import DecoderConfig, MixerConfig
 from hybridlm.validation import integer, number
 from pallas_kernels.checks import check_groups, check_head_size
@@ -35,12 +38,16 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         return number(f"{name} in config.json", rope.get(name, text.get(name, default)), above=0)
 
     head_size = head("head_dim", 256)
+    sections = rope.get("mrope_section") or [11, 11, 10]
+    if not isinstance(sections, list) or len(sections) != 3:
+        raise ValueError(f"config.json needs three integers for mrope_section, and has {sections!r}.")
     attention = AttentionConfig(
         heads=size("num_attention_heads"),
         kv_heads=size("num_key_value_heads"),
         head_size=head_size,
         rotary_size=int(head_size * rotary("partial_rotary_factor", 0.25)),
         rotary_base=rotary("rope_theta", 10_000),
+        rotary_sections=tuple(integer("mrope_section in config.json", section, 0) for section in sections),
     )
     gated_delta = GatedDeltaConfig(
         key_heads=size("linear_num_key_heads", 16),
@@ -77,6 +84,52 @@ def tensor_names(config: DecoderConfig, path: tuple[str | int, ...]) -> list[str
     if "mixer" in parts:
         parts[2] = "self_attn" if isinstance(config.mixers[int(parts[1])], AttentionConfig) else "linear_attn"
     return [prefix + ".".join(parts) for prefix in ("model.language_model.", "model.")]
+
+
+def tower_config(config: Mapping[str, Any], hidden_size: int) -> TowerConfig:
+    """As `decoder_config`, for a `config.json` that has a `vision_config`."""
+    vision = config["vision_config"]
+    if not isinstance(vision, Mapping):
+        raise ValueError("vision_config in config.json must be a JSON object.")
+    rope = vision.get("rope_parameters") or {}
+
+    def size(name: str, default: int) -> int:
+        return integer(f"vision_config.{name} in config.json", vision.get(name, default), 1)
+
+    _require("vision_config.hidden_act", vision.get("hidden_act", "gelu_pytorch_tanh"), "gelu_pytorch_tanh")
+    _require("vision_config.in_channels", size("in_channels", CHANNELS), CHANNELS)
+    _require("vision_config.out_hidden_size", size("out_hidden_size", 3584), hidden_size)
+    positions = size("num_position_embeddings", 2304)
+    tower = TowerConfig(
+        depth=size("depth", 27),
+        width=size("hidden_size", 1152),
+        mlp_width=size("intermediate_size", 4304),
+        heads=size("num_heads", 16),
+        out_size=hidden_size,
+        patch=PatchShape(size("patch_size", 16), size("temporal_patch_size", 2), size("spatial_merge_size", 2)),
+        position_side=math.isqrt(positions),
+        rotary_base=number("vision_config.rope_theta in config.json", rope.get("rope_theta", 10_000), above=0),
+    )
+    _require("vision_config.num_position_embeddings", positions, tower.position_side**2)
+    if tower.width % (4 * tower.heads):
+        raise ValueError("In config.json, vision_config.hidden_size must be a multiple of 4 times num_heads.")
+    return tower
+
+
+def placeholder_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, int]:
+    """The tokens that stand for an image and for a video."""
+    return (
+        integer("image_token_id in config.json", config.get("image_token_id", 248_056), 0, vocab_size - 1),
+        integer("video_token_id in config.json", config.get("video_token_id", 248_057), 0),
+    )
+
+
+def tower_tensor_names(path: tuple[str | int, ...]) -> list[str]:
+    """As `tensor_names`, for the vision tower."""
+    name = ".".join(map(str, path))
+    if path[0] == "patch_embed":
+        name = "pos_embed.weight" if path[1] == "positions" else f"patch_embed.proj.{path[1]}"
+    return [prefix + name for prefix in ("model.visual.", "visual.")]
 
 
 def _require(name: str, value: object, supported: object) -> None:

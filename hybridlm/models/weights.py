@@ -1,5 +1,6 @@
-"""Fills a decoder that has only shapes, from safetensors files or with random values."""
+"""Fills a model that has only shapes, from safetensors files or with random values."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,8 @@ from flax import nnx
 from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
-from hybridlm.layers.dense import RMSNorm
+from hybridlm.layers.dense import LayerNorm, RMSNorm
+from hybridlm.layers.vision import VisionTower
 from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
 
@@ -30,34 +32,43 @@ def size_in_bytes(arrays: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
+def load_weights(model: Decoder, checkpoint: Checkpoint, tower: VisionTower | None = None) -> None:
     """Check every tensor's name and shape, then move them to the device one at a time."""
     stored = {tensor.name: tensor for shard in checkpoint.shards() for tensor in _list_tensors(shard)}
     work = [(_find(stored, checkpoint.tensor_names(path), param.shape), param) for path, param in parameters(model)]
+    if tower is not None:
+        try:
+            work += [(_find(stored, checkpoint.tower_tensor_names(path), p.shape), p) for path, p in parameters(tower)]
+        except ValueError as error:
+            raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
     if model.lm_head is None:
         _check_head_is_tied(stored, checkpoint)
     # Largest first within a shard: its passing copies then meet a device that is still empty.
     work.sort(key=lambda item: (item[0].shard, -item[1].size))
-    total = size_in_bytes(model)
+    total = size_in_bytes([model, tower])
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
         for tensor, param in work:
             param.set_value(jax.device_put(_read(tensor).astype(param.dtype, copy=False)).block_until_ready())
             progress.update(size_in_bytes(param))
 
 
-def randomize_weights(model: Decoder, seed: int) -> None:
+def randomize_weights(model: Decoder | VisionTower, seed: int) -> None:
     """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's."""
     key = jax.random.key(seed % 2**32)
-    norms = {id(module.weight): module for _, module in nnx.iter_modules(model) if isinstance(module, RMSNorm)}
+    norm_centres = {
+        id(module.weight): 1 - module.offset if isinstance(module, RMSNorm) else 1
+        for _, module in nnx.iter_modules(model)
+        if isinstance(module, RMSNorm | LayerNorm)
+    }
     for index, (path, param) in enumerate(parameters(model)):
-        if id(param) in norms:
-            centre, radius = 1 - norms[id(param)].offset, 0.1
+        if id(param) in norm_centres:
+            centre, radius = norm_centres[id(param)], 0.1
         elif path[-1] == "A_log":
             centre, radius = -3.5, 3.5
         elif path[-1] == "dt_bias":
             centre, radius = -1.0, 0.1
         else:
-            centre, radius = 0.0, (3 / param.shape[-1]) ** 0.5
+            centre, radius = 0.0, (3 / math.prod(param.shape[1:] or param.shape)) ** 0.5
         param.set_value(_uniform(key, index, centre - radius, centre + radius, param.shape, param.dtype))
 
 
@@ -66,7 +77,7 @@ def _uniform(key: jax.Array, index: int, low: float, high: float, shape: tuple[i
     return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, low, high).astype(dtype)
 
 
-def parameters(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param[Any]]]:
+def parameters(model: nnx.Module) -> list[tuple[tuple[Any, ...], nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
 
 

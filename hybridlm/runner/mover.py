@@ -10,7 +10,8 @@ import numpy as np
 from hybridlm.cache.transfers import PAGE_BLOCK_SIZES, Block, Install, Offload, Settle, Transfer
 from hybridlm.models.decoder import Pools
 from hybridlm.models.weights import size_in_bytes
-from hybridlm.runner.programs import ProgramId, Programs
+from hybridlm.runner.definition import ProgramId
+from hybridlm.runner.programs import Programs
 
 MAX_STAGED_BYTES = 256 << 20
 """A block stays in device memory until its copy ends. Beyond this much, a burst of transfers waits for the oldest."""

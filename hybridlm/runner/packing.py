@@ -7,12 +7,14 @@ import numpy as np
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, DecodeRows, Prefill, Windows
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Plan
+from hybridlm.scheduler.plan import NO_EMBEDDING
 from pallas_kernels import gated_delta, paged_attention
 
 
 def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_prefill: bool) -> Batch:
     num_rows = min(num_tokens, limits.max_num_seqs)
-    rows, positions, pages, slots, ring_counts = np.array(plan.decodes, np.int32).reshape(-1, len(Decode._fields)).T
+    columns = np.array(plan.decodes, np.int32).reshape(-1, len(Decode._fields)).T
+    rows, positions, pages, slots, ring_counts, rotary_shifts = columns
     decode = DecodeRows(
         padded(positions + 1, num_rows, 0), padded(slots, num_rows, -1), padded(ring_counts, num_rows, 0)
     )
@@ -20,6 +22,9 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
     rows = np.concatenate([rows, *(np.full(len(s.tokens), s.row) for s in segments)])
     positions = np.concatenate([positions, *(s.position + np.arange(len(s.tokens)) for s in segments)])
     pages = np.concatenate([pages, *(s.pages for s in segments)])
+    rotary_positions = None
+    if limits.embedding_rows:
+        rotary_positions = padded(_rotary_positions(plan, positions, rotary_shifts, with_prefill), num_tokens, 0)
     return Batch(
         rows=padded(rows, num_tokens, 0),
         positions=padded(positions, num_tokens, 0),
@@ -27,6 +32,7 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
         windows=_windows(plan, window_size, num_tokens, num_rows, min(num_tokens, limits.max_slots_written)),
         decode=decode,
         prefill=_prefill(plan, limits, num_tokens, num_rows) if with_prefill else None,
+        rotary_positions=rotary_positions,
     )
 
 
@@ -38,9 +44,21 @@ def padded(values: Any, length: int, fill: int) -> Any:
     return result
 
 
+def _rotary_positions(plan: Plan, positions: Any, decode_shifts: Any, with_prefill: bool) -> Any:
+    start = len(plan.decodes)
+    rotary = positions[:, None].repeat(3 if with_prefill else 1, axis=1)
+    rotary[:start] += decode_shifts[:, None]
+    for segment in plan.segments:
+        if segment.images is not None:
+            rotary[start : start + len(segment.tokens)] = segment.images.rotary_positions
+        start += len(segment.tokens)
+    return rotary
+
+
 def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Prefill:
     start = len(plan.decodes)
     tokens = padded([], num_tokens, -1)
+    embedding_rows = padded([], num_tokens, NO_EMBEDDING)
     sampled = list(range(start))
     trees: list[list[gated_delta.Segment]] = []
     runs = []
@@ -48,7 +66,9 @@ def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Pref
         trees.append([])
         for segment in tree:
             length = len(segment.tokens)
-            tokens[start : start + length] = segment.tokens
+            tokens[start : start + length] = np.maximum(segment.tokens, 0)  # any id will do in an image
+            if segment.images is not None:
+                embedding_rows[start : start + length] = segment.images.embedding_rows
             trees[-1].append(gated_delta.Segment(start, length, segment.read_slot, segment.write_slot))
             runs.append(paged_attention.QueryRun(start, length, segment.row, segment.position))
             start += length
@@ -62,6 +82,7 @@ def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Pref
         ),
         queries=paged_attention.build_query_table(runs, num_tokens=num_tokens, max_runs=max_segments),
         sampled=padded(sampled, num_rows, 0),
+        embedding_rows=embedding_rows if limits.embedding_rows else None,
     )
 
 

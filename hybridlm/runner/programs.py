@@ -1,9 +1,9 @@
 """The few programs that run on the device, each compiled ahead of time for the sizes of one bucket axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,27 +14,12 @@ from tqdm.auto import tqdm
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.models.decoder import Decoder, Pools
 from hybridlm.runner import pool_access, sampler
+from hybridlm.runner.definition import Definition, ProgramId
 from hybridlm.runner.packing import pack, padded
 from hybridlm.runner.row_settings import RowSettings
+from hybridlm.runner.tower_programs import STAGES, TowerPrograms
 from hybridlm.scheduler import Limits, Plan
 from pallas_kernels import Backend
-
-
-class ProgramId(NamedTuple):
-    kind: Literal[
-        "prefill",
-        "decode",
-        "sample",
-        "write_page_table",
-        "set_sampler_row",
-        "settle",
-        "read_slot",
-        "write_slot",
-        "read_pages",
-        "write_pages",
-    ]
-    size: int
-    """Tokens for prefill, which may hold decode rows too. Otherwise rows, table entries, slots or pages."""
 
 
 class Memory(NamedTuple):
@@ -44,17 +29,13 @@ class Memory(NamedTuple):
     page_table: jax.Array  # [max_num_seqs, max_model_len]
 
 
-class Definition(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    """Examples, of which only shapes and dtypes count."""
-    donated: tuple[int, ...] = (0,)
-
-
 class Programs:
     """Needs only the shapes of the model's weights. It flattens the model once, so no step walks it."""
 
-    def __init__(self, model: Decoder, limits: Limits, backend: Backend, max_logprobs: int) -> None:
+    def __init__(
+        self, model: Decoder, limits: Limits, backend: Backend, max_logprobs: int, tower: TowerPrograms | None = None
+    ) -> None:
+        self.tower = tower
         self.weights, self._structure = jax.tree.flatten(nnx.state(model))
         self._graph = nnx.graphdef(model)
         self._config, self._dtype = model.config, model.dtype
@@ -91,6 +72,11 @@ class Programs:
             jnp.zeros((limits.max_num_seqs, limits.max_model_len), jnp.int32),
         )
 
+    def empty_embeddings(self) -> jax.Array | None:
+        """The pool that the vision tower writes and prefill reads."""
+        shape = self._limits.embedding_rows, self._config.hidden_size
+        return None if self.tower is None else jnp.zeros(shape, self._dtype)
+
     def empty_sampler_state(self) -> sampler.SamplerState:
         return sampler.empty_state(self._limits.max_num_seqs, self._config.vocab_size)
 
@@ -99,12 +85,16 @@ class Programs:
         return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
 
     def define(self, program: ProgramId) -> Definition:
+        embeddings = jax.eval_shape(self.empty_embeddings)
+        if self.tower is not None and program.kind in STAGES:
+            return self.tower.define(program, embeddings)
         memory, state = jax.eval_shape(self.empty_memory), jax.eval_shape(self.empty_sampler_state)
         num_rows, vocab_size = state.biases.shape
         integers = padded([], program.size, 0)
         match program.kind:
             case "prefill" | "decode":
-                return Definition(self._forward, (memory, self.weights, state.last_tokens, self.pack(Plan(), program)))
+                batch = self.pack(Plan(), program)
+                return Definition(self._forward, (memory, self.weights, state.last_tokens, batch, embeddings))
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
                 inputs = RowSettings(num_rows, vocab_size).gather(integers, integers)
@@ -131,7 +121,12 @@ class Programs:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
     def _forward(
-        self, memory: Memory, weights: list[jax.Array], last_tokens: jax.Array, batch: Batch
+        self,
+        memory: Memory,
+        weights: list[jax.Array],
+        last_tokens: jax.Array,
+        batch: Batch,
+        embeddings: jax.Array | None,
     ) -> tuple[Memory, jax.Array]:
         """Also returns the residual stream of the rows that sample, [max_num_seqs, hidden] whatever the bucket."""
         decoding = len(batch.decode.lengths)
@@ -140,7 +135,11 @@ class Programs:
         tokens = last_tokens[batch.rows]
         if batch.prefill is not None:
             tokens = jnp.where(batch.prefill.tokens >= 0, batch.prefill.tokens, tokens)
-        residual, pools = self._model(weights)(tokens, memory.pools, StepContext(batch, page_table, self._backend))
+        model = self._model(weights)
+        inputs = model.embed(tokens)
+        if embeddings is not None and batch.prefill is not None and (rows := batch.prefill.embedding_rows) is not None:
+            inputs = jnp.where(rows[:, None] >= 0, embeddings.at[rows].get(mode="clip"), inputs)
+        residual, pools = model(inputs, memory.pools, StepContext(batch, page_table, self._backend))
         if batch.prefill is not None:
             residual = residual[batch.prefill.sampled]
         return Memory(pools, page_table), jnp.pad(residual, ((0, len(last_tokens) - len(residual)), (0, 0)))

@@ -18,8 +18,12 @@ class Sampling:
 
     params: SamplingParams
     key: tuple[int, int]
-    num_prompt_tokens: int
+    prompt_token_ids: list[int]
     end_token_ids: frozenset[int]
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt_token_ids)
 
     @property
     def adjusted(self) -> bool:
@@ -31,7 +35,7 @@ class Sampling:
         """The row's token facts and biases, given the prompt and the output so far."""
         output = np.array(tokens[self.num_prompt_tokens :], np.int64)
         facts = np.bincount(output, minlength=vocab_size).astype(np.int32)
-        facts[tokens[: self.num_prompt_tokens]] |= IN_PROMPT
+        facts[self.prompt_token_ids] |= IN_PROMPT
         facts[list(self.end_token_ids)] |= ENDS_REQUEST
         biases = np.zeros(vocab_size, np.float32)
         if self.params.logit_bias:

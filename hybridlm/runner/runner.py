@@ -7,12 +7,15 @@ import numpy as np
 
 from hybridlm.cache.transfers import Transfer
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.vision import Vision
 from hybridlm.runner.buckets import Buckets, round_up
+from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.mover import MOVES, SETTLE, Mover
 from hybridlm.runner.packing import padded
-from hybridlm.runner.programs import Memory, ProgramId, Programs
+from hybridlm.runner.programs import Memory, Programs
 from hybridlm.runner.row_settings import RowSettings, Sampling
 from hybridlm.runner.sampler import SamplerState, Samples
+from hybridlm.runner.tower_programs import TowerPrograms
 from hybridlm.scheduler import Limits, Plan, Sequence
 from pallas_kernels import Backend
 
@@ -23,10 +26,21 @@ _SET_SAMPLER_ROW = ProgramId("set_sampler_row", 1)
 class Runner:
     memory: Memory
     mover: Mover
+    embeddings: jax.Array | None
     _sampler_state: SamplerState
 
-    def __init__(self, model: Decoder, limits: Limits, backend: Backend, *, max_logprobs: int, on_gpu: bool) -> None:
-        self.programs = Programs(model, limits, backend, max_logprobs)
+    def __init__(
+        self,
+        model: Decoder,
+        limits: Limits,
+        backend: Backend,
+        *,
+        max_logprobs: int,
+        on_gpu: bool,
+        vision: Vision | None = None,
+    ) -> None:
+        tower = None if vision is None else TowerPrograms(vision, limits.max_model_len, on_gpu=on_gpu)
+        self.programs = Programs(model, limits, backend, max_logprobs, tower)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
         self._limits = limits
         self._vocab_size = model.config.vocab_size
@@ -43,13 +57,14 @@ class Runner:
                 _SET_SAMPLER_ROW,
                 *([SETTLE] if self._limits.ring_length or self._limits.snapshot_interval else []),
                 *(MOVES if self._limits.host.capacity else []),
+                *(self.programs.tower.programs if self.programs.tower else []),
             ]
         )
 
     def replace_pools(self) -> None:
         """After a failed step, which may have consumed them. The old ones go first, as both may not fit."""
-        vars(self).pop("memory", None)
-        vars(self).pop("_sampler_state", None)
+        for name in ("memory", "embeddings", "_sampler_state"):
+            vars(self).pop(name, None)
         self._allocate()
 
     def transfer(self, transfers: list[Transfer]) -> None:
@@ -66,13 +81,17 @@ class Runner:
         if not plan:
             return None
 
+        if plan.encodes:
+            assert self.programs.tower is not None and self.embeddings is not None
+            self.embeddings = self.programs.tower.encode(self.programs.__getitem__, self.embeddings, plan.encodes)
         if plan.trees:
             num_tokens = len(plan.decodes) + sum(len(segment.tokens) for segment in plan.segments)
             forward = ProgramId("prefill", round_up(num_tokens, self.buckets.tokens))
         else:
             forward = ProgramId("decode", round_up(len(plan.decodes), self.buckets.rows))
         weights, batch = self.programs.weights, self.programs.pack(plan, forward)
-        self.memory, residual = self.programs[forward](self.memory, weights, self._sampler_state.last_tokens, batch)
+        last_tokens = self._sampler_state.last_tokens
+        self.memory, residual = self.programs[forward](self.memory, weights, last_tokens, batch, self.embeddings)
         if not plan.sampled:
             return residual
 
@@ -88,6 +107,7 @@ class Runner:
     def _allocate(self) -> None:
         self.mover = Mover(self.programs)
         self.memory = self.programs.empty_memory()
+        self.embeddings = self.programs.empty_embeddings()
         self._sampler_state = self.programs.empty_sampler_state()
 
     def _write_page_tables(self, plan: Plan) -> None:

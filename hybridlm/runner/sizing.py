@@ -9,10 +9,12 @@ from hybridlm.cache.host_tier import HostBudget
 from hybridlm.layers.batch import PoolSizes
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.models.decoder import Decoder, DecoderConfig
+from hybridlm.models.vision import Vision
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
 from hybridlm.runner.mover import MAX_STAGED_BYTES
+from hybridlm.runner.tower_programs import TowerPrograms
 from hybridlm.scheduler import Limits
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 
@@ -26,9 +28,12 @@ _RUNNING_SHARE = 0.5
 """The most of the pools' memory that the running sequences get."""
 _SNAPSHOT_SHARE = 0.4
 """Of the rest, what snapshots get. Pages get the remainder."""
+_EMBEDDED_STEPS = 4
+"""The embedding pool holds the longest prompt, and at least this many full steps, so that images fill a batch."""
+_WITHOUT_TOWER = "limit_mm_per_prompt={'image': 0}"
 
 
-def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
+def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision | None = None) -> Limits:
     config = model.config
     if options.max_model_len and options.max_model_len > config.max_positions:
         raise ValueError(
@@ -47,11 +52,19 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
     given = (rows or 0) * row_bytes + (1 + (snapshots or 0)) * slot_bytes
     given += (pages or options.max_model_len or 0) * page_bytes
 
-    spare = _bytes_beside_weights(options, model, device)
+    spare = _bytes_beside_weights(options, model, device, vision)
+    if vision is not None:
+        spare -= TowerPrograms(vision, min(longest, pages or longest), on_gpu=device.is_gpu).workspace_bytes
     if options.host_cache_bytes and device.is_gpu:
         spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
     batched_tokens, most_rows = _fit_step(options, config, device, int((spare - given) * _WORKSPACE_SHARE))
     spare -= workspace_bytes(config, batched_tokens, most_rows)
+
+    # The embedding pool has a row for each page, up to `most_embeddings`.
+    most_embeddings = 0 if vision is None else max(longest, _EMBEDDED_STEPS * batched_tokens)
+    embedding_bytes = config.hidden_size * model.dtype.itemsize
+    given_embeddings = min(pages or options.max_model_len or 0, most_embeddings)
+    given += given_embeddings * embedding_bytes
 
     budget = spare - given
     if not device.is_gpu:
@@ -66,7 +79,9 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
     if pages is None:
         # A small model would never fill its share. A budget that is spent still leaves room for one request.
         fewest = options.max_model_len or min(longest, 2048)
-        pages = _clamp((options.max_model_len or 0) + budget // page_bytes, fewest, (rows + snapshots) * longest)
+        other_embeddings = (most_embeddings - given_embeddings) * embedding_bytes
+        affordable = max(budget // (page_bytes + embedding_bytes), (budget - other_embeddings) // page_bytes)
+        pages = _clamp((options.max_model_len or 0) + affordable, fewest, (rows + snapshots) * longest)
     if options.max_model_len and pages < longest:
         logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
 
@@ -80,26 +95,30 @@ def fit_limits(options: Options, model: Decoder, device: Device) -> Limits:
         snapshot_interval=options.mamba_state_cache_interval if caching else 0,
         ring_length=ring_length,
         host=_checked(HostBudget(options.host_cache_bytes, page_bytes, slot_bytes)),
+        embedding_rows=min(pages, most_embeddings),
     )
     needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
+    needed += limits.embedding_rows * embedding_bytes
     if needed > spare:
         raise ValueError(
             f"The model and its pools are too large for the device: {device.name} has {max(spare, 0) / _GIB:.1f} GiB "
             f"of memory left beside the weights and the workspace, and {limits} needs {needed / _GIB:.1f} GiB. "
             f"Lower those options{', or raise gpu_memory_utilization' if device.is_gpu else ''}."
+            + (f" Images take less with a lower max_pixels, and nothing with {_WITHOUT_TOWER}." if vision else "")
         )
     logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
     return limits
 
 
-def _bytes_beside_weights(options: Options, model: Decoder, device: Device) -> int:
-    usable, weight_bytes = device.free_bytes, size_in_bytes(model)
+def _bytes_beside_weights(options: Options, model: Decoder, device: Device, vision: Vision | None) -> int:
+    usable, weight_bytes = device.free_bytes, size_in_bytes([model, vision and vision.tower])
     if device.is_gpu and options.gpu_share is not None:
         usable = min(usable, int(options.gpu_share * device.total_bytes))
     if weight_bytes >= usable:
         remedies = [
             "Choose a smaller model",
             *(["dtype=bfloat16"] if model.dtype != "bfloat16" else []),
+            *([_WITHOUT_TOWER] if vision else []),
             *(["a higher gpu_memory_utilization"] if device.is_gpu else []),
         ]
         raise ValueError(

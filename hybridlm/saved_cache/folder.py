@@ -18,7 +18,8 @@ import jax
 import numpy as np
 
 FORMAT = "hybridlm prefix cache"
-VERSION = 1
+VERSION = 2
+_READABLE_VERSIONS = (1, VERSION)
 _MANIFEST = "manifest.json"
 _DATA_NAME = re.compile(r"data-[0-9a-f]{32}")
 
@@ -77,10 +78,10 @@ class Reader:
             raise self._damaged(_MANIFEST) from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ValueError(f"{folder} holds no saved prefix cache: its {_MANIFEST} belongs to something else.")
-        if manifest.get("version") != VERSION:
+        if manifest.get("version") not in _READABLE_VERSIONS:
             raise ValueError(
                 f"The prefix cache in {folder} has format version {manifest.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade hybridlm."
+                f"up to version {VERSION}. Upgrade hybridlm."
             )
         if manifest.get("sha256") != _hash_json(manifest.get("body")):
             raise self._damaged(_MANIFEST)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridlm.cache import Reason
-from hybridlm.cache.allocators import Ints
+from hybridlm.cache.allocators import Keys
 from hybridlm.cache.entries import Entry, Label
 from hybridlm.cache.transfers import Extent, new_extents
 from hybridlm.runner.pool_access import PAGE_ARRAYS, SLOT_ARRAYS
@@ -54,7 +54,7 @@ class SavedEntries:
     def __init__(self, reader: Reader) -> None:
         self._part = lru_cache(maxsize=2)(reader.part)
         self._places: list[_Place] = []
-        self._tokens: dict[int, Ints] = {}
+        self._tokens: dict[int, Keys] = {}
         for index, part in enumerate(reader.header["parts"]):
             first_token_row = 0
             for state_row, record in enumerate(part["entries"]):
@@ -64,12 +64,12 @@ class SavedEntries:
     def __len__(self) -> int:
         return len(self._places)
 
-    def read(self, index: int) -> tuple[Label, Ints, Part]:
+    def read(self, index: int) -> tuple[Label, Keys, Part]:
         """An entry's label, its whole prefix and its state. Read the entries in order."""
         record, part, state_row, first_token_row = self._places[index]
         pieces = [self._tokens[record["parent"]][: record["start"]]] if record["start"] else []
         pieces += self._rows(part, ("tokens",), first_token_row, record["length"]).values()
-        self._tokens[index] = np.concatenate(pieces)
+        self._tokens[index] = np.concatenate(pieces, dtype=np.int64)  # version 1 has int32
         reason = Reason[record["reason"].upper()]
         label = Label(record["salt"], record["marked"], reason, record["superseded"], record["prompt_tail"])
         return label, self._tokens[index], self._rows(part, SLOT_ARRAYS, state_row, 1)

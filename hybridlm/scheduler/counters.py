@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Counters:
     steps: int = 0
     prefill_tokens: int = 0
+    images_encoded: int = 0
     device_hit_tokens: int = 0
     host_hit_tokens: int = 0
     host_loads: int = 0

@@ -17,6 +17,8 @@ class Limits:
     ring_length: int = field(default=0, repr=False)
     """0 without ReplaySSM."""
     host: HostBudget = field(default=HostBudget(), repr=False)
+    embedding_rows: int = field(default=0, repr=False)
+    """Image tokens whose embeddings the device holds: at least max_model_len, or 0 with no vision tower."""
 
     @property
     def num_running_slots(self) -> int:

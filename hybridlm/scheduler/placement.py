@@ -17,7 +17,7 @@ class Placement:
 
     def lay_path(self, sequence: Sequence) -> None:
         """Put a sequence's tokens in the tree, with a node that ends at each checkpoint known in advance."""
-        tokens = np.array(sequence.tokens[:-1], np.int32)
+        tokens = np.array(sequence.tokens[:-1], np.int64)
         if sequence.private:
             sequence.leaf, sequence.boundary_node = self._cache.forest.root(sequence).extend(tokens), None
             return
@@ -126,7 +126,7 @@ class Placement:
             return None
         # The logits that follow the last known token have not been seen yet.
         for end, verified in ((min(seat.position, len(sequence.tokens) - 1), True), (seat.position, False)):
-            tokens = np.array(sequence.tokens[sequence.leaf.end : end], np.int32)
+            tokens = np.array(sequence.tokens[sequence.leaf.end : end], np.int64)
             pages = np.array(seat.pages[: len(tokens)], np.int32)
             extended = self._cache.extend_pinned(sequence.leaf, tokens, pages, verified=verified)
             if extended is None:

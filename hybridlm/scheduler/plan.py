@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hybridlm.cache import ZERO_SLOT
-from hybridlm.cache.allocators import Ints
+from hybridlm.cache.allocators import Ints, Keys
 from hybridlm.cache.transfers import Block, Transfer
+from hybridlm.inputs.images import PreparedImage
 from hybridlm.scheduler.sequence import Seat
 
 NO_PAGE = -1
 """In place of a page to write: the token's keys and values are in the pool already."""
+NO_EMBEDDING = -1
+"""In place of a row of the embedding pool: the token is text."""
 
 
 class Decode(NamedTuple):
@@ -20,18 +23,34 @@ class Decode(NamedTuple):
     page: int
     slot: int
     ring_count: int = 0
+    rotary_shift: int = 0
+
+
+class Encode(NamedTuple):
+    """Run the vision tower on an image, and put its tokens in these rows of the embedding pool."""
+
+    image: PreparedImage
+    rows: Ints
+
+
+class ImageInputs(NamedTuple):
+    """Per token of a segment, in a sequence that has images."""
+
+    rotary_positions: Ints
+    embedding_rows: Ints
 
 
 class Segment(NamedTuple):
     """A run of tokens that starts from the state in one slot and leaves its state in another, or in the same."""
 
-    tokens: Ints
+    tokens: Keys
     pages: Ints
     row: int
     position: int
     read_slot: int
     write_slot: int
     samples: bool
+    images: ImageInputs | None = None
 
 
 @dataclass(slots=True)
@@ -44,6 +63,8 @@ class Plan:
     """The next plan will install these."""
     admitted: list[tuple[Seat, Ints]] = field(default_factory=list)
     """New seats, each with the pages of all its tokens so far."""
+    encodes: list[Encode] = field(default_factory=list)
+    """To be done before the forward pass, which reads them."""
     decodes: list[Decode] = field(default_factory=list)
     trees: list[list[Segment]] = field(default_factory=list)
     """The segments of a tree run in order. Trees are independent of one another."""

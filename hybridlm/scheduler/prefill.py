@@ -13,6 +13,7 @@ import numpy as np
 
 from hybridlm.cache import ZERO_SLOT, Node, PrefixCache, Reason
 from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.loading import state_on_host
 from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import NO_PAGE, Plan, Segment
@@ -30,9 +31,12 @@ class _Run:
 
 
 class PrefillPlanner:
-    def __init__(self, cache: PrefixCache, placement: Placement, counters: Counters, max_new_snapshots: int) -> None:
+    def __init__(
+        self, cache: PrefixCache, placement: Placement, images: ImagePlanner, counters: Counters, max_new_snapshots: int
+    ) -> None:
         self._cache = cache
         self._placement = placement
+        self._images = images
         self._counters = counters
         self._max_new_snapshots = max_new_snapshots
 
@@ -62,7 +66,7 @@ class PrefillPlanner:
             # Walks from one slot may run side by side only if none of them will overwrite it.
             trees[first if first.slot in (ZERO_SLOT, first.node.snapshot) else first.slot] += runs
         for runs in trees.values():
-            plan.trees.append([self._commit(run, kept) for run in _join(runs, kept)])
+            plan.trees.append([self._commit(plan, run, kept) for run in _join(runs, kept)])
             plan.sampled += [run.seats[0] for run in runs if run.samples]
         return overflow
 
@@ -131,7 +135,7 @@ class PrefillPlanner:
         kept = self._cache.admit(reserved + others[: self._max_new_snapshots], in_use)
         return kept, [node for node in others if node not in kept][:lent_slots]
 
-    def _commit(self, run: _Run, kept: set[Node]) -> Segment:
+    def _commit(self, plan: Plan, run: _Run, kept: set[Node]) -> Segment:
         """Give a run its slots and pages, and move its seats to its end. The work counts for the oldest seat."""
         first = run.seats[0]
         start, read_slot = first.position, first.slot
@@ -147,7 +151,7 @@ class PrefillPlanner:
             pages.append(np.full_like(node.pages, NO_PAGE) if node.written else node.pages)
             node.written = True
         if run.samples:
-            tokens.append(np.array(first.sequence.tokens[-1:], np.int32))
+            tokens.append(np.array(first.sequence.tokens[-1:], np.int64))
             pages.append(np.array(first.pages, np.int32))
         end = start + sum(map(len, tokens))
         if not run.samples and run.last in kept:
@@ -158,8 +162,9 @@ class PrefillPlanner:
         first.sequence.computed[start:end] = True
         # After a preemption, the last token is one of the answer that the model has not seen yet. That is decode.
         self._counters.prefill_tokens += end - start - (run.samples and end > len(first.sequence.computed))
+        images = self._images.inputs(plan, first, start, end)
         return Segment(
-            np.concatenate(tokens), np.concatenate(pages), first.row, start, read_slot, write_slot, run.samples
+            np.concatenate(tokens), np.concatenate(pages), first.row, start, read_slot, write_slot, run.samples, images
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from hybridlm.cache import Node, PrefixCache, Reason
 from hybridlm.cache.transfers import Install
 from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
@@ -32,9 +33,12 @@ class Scheduler:
             num_snapshot_slots=limits.num_snapshot_slots,
             host=limits.host,
         )
+        self.images = ImagePlanner(limits.embedding_rows, self.counters)
         self._limits = limits
         self._placement = placement(self.cache, limits)
-        self._planner = PrefillPlanner(self.cache, self._placement, self.counters, limits.max_new_snapshots)
+        self._planner = PrefillPlanner(
+            self.cache, self._placement, self.images, self.counters, limits.max_new_snapshots
+        )
         self._arrived: dict[Sequence, None] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Seat, None] = {}  # oldest first
@@ -72,6 +76,9 @@ class Scheduler:
             self._admit(plan, budget)
             prefilling = [seat for seat in self._running if seat.prefilling]
             overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend())
+            for seat in prefilling:
+                if not seat.prefilling:
+                    self.images.release(seat)
         plan.check()
         self.counters.steps += bool(plan)
         plan.transfers = self.cache.take_transfers()
@@ -111,6 +118,7 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> None:
         self.cache.reset()
+        self.images.embeddings.reset()
         for sequence in (*self._waiting, *self._arrived):
             self._register_again(sequence)
 
@@ -133,7 +141,8 @@ class Scheduler:
             self._preempt(next(reversed(self._running)), back_up=True)
             decoding = [seat for seat in decoding if seat.current]
         for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
-            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot, seat.ring_count))
+            shift = seat.sequence.rotary_shift
+            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot, seat.ring_count, shift))
             seat.ring_count = (seat.ring_count + 1) % (self._limits.ring_length or 1)
             seat.pages.append(page)
             seat.position += 1
@@ -146,6 +155,7 @@ class Scheduler:
             return
         headroom = sum(_headroom(seat.sequence) for seat in self._running)
         longest_wait = 0
+        images_wait = False
         for sequence in islice(self._waiting, len(self._free_rows) + _LOOKAHEAD):
             if not self._free_rows:
                 break
@@ -158,12 +168,17 @@ class Scheduler:
                 continue
             if longest_wait and sum(len(node.tokens) for node in path if node.pages is None) > longest_wait // 2:
                 continue  # only short work overtakes, or those that wait would find every seat taken
+            images = self.images.to_compute(sequence, path)
+            if images and (images_wait or not self.images.has_room(sequence, images)):
+                images_wait = True  # text may overtake, but other images could keep the pool full for ever
+                continue
             headroom += _headroom(sequence)
             if self.cache.pages_to_pin(sequence.leaf) + 1 + headroom > self.cache.num_available_pages:
                 break
             pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
             self._running[sequence.seat] = None
+            self.images.hold(sequence.seat, images)
             if sequence.boundary_node is not None:
                 self.cache.reserve(sequence.boundary_node)
             plan.admitted.append((sequence.seat, pages))
@@ -181,6 +196,7 @@ class Scheduler:
     def _vacate(self, seat: Seat, reason: Reason | None, *, stays_queued: bool = False) -> None:
         self._placement.leave(seat, reason, stays_queued=stays_queued)
         self.cache.slots.release(seat.slot)
+        self.images.release(seat)
         self.cache.release_pages(np.array(seat.pages + seat.duplicate_pages, np.int32))
         self._free_rows.append(seat.row)
         del self._running[seat]

@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridlm.cache import ZERO_SLOT, Node
+from hybridlm.cache.image_embeddings import Embedding
+from hybridlm.inputs.images import ImageSpan
+from hybridlm.scheduler.image_layout import rotary_shift
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
-    """The prompt, then the output so far."""
+    """The prompt's cache keys, then the output so far."""
     max_length: int
     computed: NDArray[np.bool_]
     """Per prompt token, whether it was run through the model for this request. A request's completions share it."""
@@ -22,6 +25,7 @@ class Sequence:
     has_siblings: bool = False
     private: bool = False
     """Shares nothing and leaves nothing in the cache."""
+    images: tuple[ImageSpan, ...] = ()
     seat: "Seat | None" = None
     leaf: Node = field(init=False)
     """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits.
@@ -29,6 +33,11 @@ class Sequence:
     It moves on when the answer so far is put in the tree.
     """
     boundary_node: Node | None = field(default=None, init=False)
+    rotary_shift: int = field(init=False)
+    """From the index of an output token to its rotary position."""
+
+    def __post_init__(self) -> None:
+        self.rotary_shift = rotary_shift(self.images)
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +53,8 @@ class Seat:
     """The pages of the tokens after the sequence's leaf."""
     duplicate_pages: list[int] = field(default_factory=list)
     """Pages that its row still reads, for tokens that the tree has other pages for."""
+    embeddings: dict[ImageSpan, Embedding] = field(default_factory=dict)
+    """During prefill, for the images that it may have to compute."""
     prefilling: bool = True
     position: int = 0
     """How many tokens its state has consumed, once the planned steps have run."""

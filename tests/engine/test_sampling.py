@@ -37,7 +37,7 @@ def test_draws_follow_the_truncated_distribution(settings, kept):
     draws = 20_000
     params = SamplingParams(**settings)
     table = RowSettings(1, 6)
-    table.set(0, Sampling(params, (1, 2), 0, frozenset()))
+    table.set(0, Sampling(params, (1, 2), [], frozenset()))
     inputs = table.gather(np.zeros(draws, np.int32), np.arange(draws, dtype=np.int32))
     logits = np.tile(np.log(PROBABILITIES, dtype=np.float32) + 2, (draws, 1))  # some above zero, some below
     samples, _ = jax.jit(sampler.sample, static_argnums=3)(logits, sampler.empty_state(1, 6), inputs, 1)
@@ -65,7 +65,7 @@ def test_presence_and_frequency_penalties_and_bias(make_llm, pages):
 
 @pytest.mark.parametrize(("logits", "expected"), [([3, 2.5, 1.6, 0], [2, 0, 0]), ([-1, -1.1, -1.9, -9], [2, 0, 0])])
 def test_the_repetition_penalty_covers_prompt_and_output_and_both_signs(logits, expected):
-    sampling = Sampling(SamplingParams(temperature=0, repetition_penalty=2), (0, 0), 1, frozenset())
+    sampling = Sampling(SamplingParams(temperature=0, repetition_penalty=2), (0, 0), [0], frozenset())
     table = RowSettings(1, 4)
     table.set(0, sampling)
     state = sampler.set_row(sampler.empty_state(1, 4), 0, *sampling.tables([0, 1], 4))

@@ -4,26 +4,62 @@ import re
 
 import jax
 
+from hybridlm.inputs.images.settings import read_settings
+from hybridlm.layers.vision import VisionTower
 from hybridlm.models import qwen3_5
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.vision import Vision
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
+from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.device import Device
-from hybridlm.runner.programs import ProgramId, Programs
+from hybridlm.runner.programs import Programs
 from hybridlm.runner.sizing import fit_limits, workspace_bytes
+from hybridlm.runner.tower_programs import TowerPrograms
 from tests.checkpoints import released_config
 from tests.gpu_compile.harness import TARGETS, compile_for
+from tests.vision_checkpoint import released_preprocessor, released_vision_config
 
 _TRANSFERS = (ProgramId("settle", 1), ProgramId("write_slot", 1), ProgramId("write_pages", 256))
 
 
-def compile_steps(gpu, size, replay):
-    model = Decoder(qwen3_5.decoder_config(released_config(size)), "bfloat16")
-    memory_bytes = TARGETS[gpu].memory_gb * 10**9
-    limits = fit_limits(
-        Options(model=size, enable_linear_replayssm=replay), model, Device(gpu, True, memory_bytes, memory_bytes)
+def _engine_programs(gpu, size, replay=False):
+    """With the vision tower, as the released checkpoints have it."""
+    config = released_config(size) | {"vision_config": released_vision_config(size)}
+    model = Decoder(qwen3_5.decoder_config(config), "bfloat16")
+    tower = VisionTower(qwen3_5.tower_config(config, model.config.hidden_size), "bfloat16")
+    settings = read_settings(
+        released_preprocessor(), {}, tower.config.patch, token_id=0, video_token_id=1, max_per_prompt=1
     )
-    programs = Programs(model, limits, "pallas", max_logprobs=20)
+    vision, memory_bytes = Vision(tower, settings), TARGETS[gpu].memory_gb * 10**9
+    options = Options(model=size, enable_linear_replayssm=replay)
+    limits = fit_limits(options, model, Device(gpu, True, memory_bytes, memory_bytes), vision)
+    return (
+        model,
+        limits,
+        Programs(model, limits, "pallas", 20, TowerPrograms(vision, limits.max_model_len, on_gpu=True)),
+    )
+
+
+def compile_tower(gpu, size):
+    """For the largest image. What a stage holds is its arguments, weights and pool aside, and all that it adds."""
+    _, _, programs = _engine_programs(gpu, size)
+    stages = {}
+    for kind in ("embed_patches", "tower_block", "merge_patches"):
+        function, arguments, donated = programs.define(ProgramId(kind, programs.tower.buckets[-1]))
+        analysis = compile_for(gpu, function, *arguments, donate_argnums=donated)[0].memory_analysis()
+        added = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        stages[kind] = {
+            "held": added + size_in_bytes(arguments[kind == "merge_patches" : -2]),
+            "donated": size_in_bytes(arguments[0]) if donated else 0,
+            "aliased": analysis.alias_size_in_bytes,
+            "temporary": analysis.temp_size_in_bytes,
+        }
+    return {"stages": stages, "workspace": programs.tower.workspace_bytes, "buckets": programs.tower.buckets}
+
+
+def compile_steps(gpu, size, replay):
+    model, limits, programs = _engine_programs(gpu, size, replay)
     rows, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
     pools = jax.eval_shape(programs.empty_memory).pools
     return {

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
-from tests.gpu_compile.step_jobs import compile_steps
+from tests.gpu_compile.step_jobs import compile_steps, compile_tower
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -29,3 +29,13 @@ def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, s
     for transfer in report["transfers"]:
         assert transfer["aliased"] >= transfer["donated"]
         assert transfer["pool_copies"] == []
+
+
+def test_the_vision_tower_compiles_for_the_largest_image_within_its_workspace():
+    report = run_in_subprocess(compile_tower, "h100", "9B")
+    assert report["buckets"][-1] == 16_384
+    for stage in report["stages"].values():
+        assert stage["held"] <= report["workspace"]
+        assert stage["aliased"] >= stage["donated"]
+    merge = report["stages"]["merge_patches"]
+    assert merge["temporary"] < merge["donated"] / 10, "a copy of the embedding pool"

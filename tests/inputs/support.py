@@ -1,17 +1,20 @@
 """Tokenizers for the tests, and an oracle for checkpoints that works on bytes instead of the tokenizer's offsets."""
 
 import json
+import tempfile
 import unicodedata
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
 import hybridlm
 from hybridlm.inputs import PromptEncoder, load_tokenizer
 from hybridlm.inputs.byte_level import token_bytes
+from tests.vision_checkpoint import PREPROCESSOR
 
 M = "<|mamba_checkpoint|>"
 DEMO = Path(hybridlm.__file__).parent / "demo_model"
@@ -78,6 +81,18 @@ def expected_checkpoints(marked, tokenizer=None):
 
 def without_markers(value):
     return json.loads(json.dumps(value).replace(M, ""))
+
+
+def transformers_pixels(images, preprocessor=PREPROCESSOR):
+    """`pixel_values` and `image_grid_thw` from transformers' loader and image processor."""
+    from transformers import AutoImageProcessor
+    from transformers.image_utils import load_image
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(preprocessor))
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    output = processor([load_image(image) for image in images])
+    return np.asarray(output["pixel_values"]), np.asarray(output["image_grid_thw"])
 
 
 def _nfc(text):

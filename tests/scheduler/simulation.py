@@ -8,7 +8,9 @@ import numpy as np
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.cache.transfers import Install, Offload
+from hybridlm.inputs.images import ImageSpan
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Scheduler, Sequence
+from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 
 POISON = 99
@@ -42,6 +44,7 @@ class StandInDevice:
         self.rings = {}
         self.slots = {ZERO_SLOT: 0}
         self.pages = {}
+        self.embeddings = {}
         self.table = {}
         self.last_tokens = {}
         self._order = random.Random(0)
@@ -52,6 +55,8 @@ class StandInDevice:
             self._transfer(transfer)
         for seat, pages in plan.admitted:
             self.table[seat.row] = pages.tolist()
+        for image, rows in plan.encodes:
+            self.embeddings.update(zip(rows.tolist(), cache_keys([], [ImageSpan(0, image)]), strict=True))
         work = [[segment] for segment in plan.decodes] + plan.trees
         self._order.shuffle(work)  # trees are promised to be independent
         written, reads = [], []
@@ -62,7 +67,7 @@ class StandInDevice:
                     tokens, pages, samples = [self.last_tokens[item.row]], [item.page], True
                     read_slot, write_slot = item.slot, item.slot
                 else:
-                    tokens, pages, samples = item.tokens.tolist(), item.pages.tolist(), item.samples
+                    tokens, pages, samples = self._inputs(item), item.pages.tolist(), item.samples
                     read_slot, write_slot = item.read_slot, item.write_slot
                 assert tokens, "a segment of no tokens"
                 state = self._state(read_slot, item.row, getattr(item, "ring_count", 0))
@@ -84,6 +89,12 @@ class StandInDevice:
             if samples:
                 self.last_tokens[row] = NAN if state == NAN else next_token(state)
         return [self.last_tokens[seat.row] for seat in plan.sampled]
+
+    def _inputs(self, segment):
+        """An image's tokens come from the embedding pool, where they are stored as their keys."""
+        tokens = np.maximum(segment.tokens, 0).tolist()
+        rows = [-1] * len(tokens) if segment.images is None else segment.images.embedding_rows.tolist()
+        return [token if row < 0 else self.embeddings[row] for token, row in zip(tokens, rows, strict=True)]
 
     def _state(self, slot, row, ring_count):
         state = self.slots[slot]
@@ -118,10 +129,14 @@ class StandInDevice:
 class Simulation:
     """Keeps one step in flight, as the engine does, and checks the books after each."""
 
-    def __init__(self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0):
+    def __init__(
+        self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0, embeddings=0
+    ):
         """`host` counts in pages, and a state takes as much as STATE_PAGES of them."""
         budget_on_host = HostBudget(host * PAGE_BYTES, PAGE_BYTES, STATE_PAGES * PAGE_BYTES)
-        self.limits = Limits(pages, seqs, budget, pages, snapshots, boundaries, interval, ring, budget_on_host)
+        self.limits = Limits(
+            pages, seqs, budget, pages, snapshots, boundaries, interval, ring, budget_on_host, embeddings
+        )
         self.scheduler = Scheduler(self.limits)
         self.counters = self.scheduler.counters
         self.device = StandInDevice(ring)
@@ -173,6 +188,7 @@ class Simulation:
         assert cache.pages.num_free == cache.num_available_pages == cache.pages.capacity
         assert cache.slots.num_free == cache.slots.capacity
         assert (cache.num_snapshots, cache.host.bytes_used, cache.forest.roots) == (0, 0, {})
+        assert self.scheduler.images.embeddings.rows.num_free == self.limits.embedding_rows
 
     def check_books(self):
         cache = self.scheduler.cache
@@ -190,6 +206,7 @@ class Simulation:
             assert node.children_with_pages == sum(child.pages is not None for child in node.children.values())
             assert node.reservations == sum(seat.sequence.boundary_node is node for seat in seats)
         self._check_host([node for node in nodes if node.parent])
+        self._check_embeddings(seats)
 
         own = [page for seat in seats for page in seat.pages + seat.duplicate_pages]
         held = own + [page for node in nodes if node.pages is not None for page in node.pages.tolist()]
@@ -202,6 +219,14 @@ class Simulation:
         references = Counter(snapshots + [seat.slot for seat in seats if seat.slot != ZERO_SLOT])
         assert all(cache.slots.references(slot) == references[slot] for slot in range(self.limits.num_slots))
         assert cache.slots.num_free == cache.slots.capacity - len(references)
+
+    def _check_embeddings(self, seats):
+        cache = self.scheduler.images.embeddings
+        holders = Counter(embedding for seat in seats for embedding in set(seat.embeddings.values()))
+        assert not any(seat.embeddings for seat in seats if not seat.prefilling)
+        assert all(embedding.holders == holders[embedding] for embedding in (*holders, *cache._idle))
+        used = [row for embedding in (*holders, *cache._idle) for row in embedding.rows.tolist()]
+        assert sorted(used + cache.rows._stack[: cache.rows.num_free].tolist()) == list(range(cache.rows.capacity))
 
     def _check_host(self, nodes):
         for node in nodes:

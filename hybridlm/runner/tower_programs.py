@@ -1,0 +1,112 @@
+"""The vision tower's programs: a few stages for each of a few buckets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from hybridlm.inputs.images.settings import CHANNELS
+from hybridlm.layers.vision import Walk
+from hybridlm.models.vision import Vision
+from hybridlm.runner.buckets import round_up
+from hybridlm.runner.definition import Definition, ProgramId, TowerStage
+from hybridlm.runner.packing import padded
+from hybridlm.scheduler.plan import NO_EMBEDDING, Encode
+
+STAGES: tuple[TowerStage, ...] = ("embed_pixels", "embed_patches", "tower_block", "merge_patches")
+_SMALLEST_BUCKET = 64
+
+
+class _Stage:
+    """A module, flattened once."""
+
+    def __init__(self, module: nnx.Module) -> None:
+        self.weights, self._structure = jax.tree.flatten(nnx.state(module))
+        self._graph = nnx.graphdef(module)
+
+    def rebuild(self, weights: list[jax.Array]) -> Any:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
+
+
+class TowerPrograms:
+    """Needs only the shapes of the tower's weights. Buckets and chunks count tokens."""
+
+    def __init__(self, vision: Vision, max_model_len: int, *, on_gpu: bool) -> None:
+        tower = vision.tower
+        self._config, self._dtype, self._levels = tower.config, tower.dtype, vision.settings.levels
+        self._embed, self._merger = _Stage(tower.patch_embed), _Stage(tower.merger)
+        self._blocks = [_Stage(block) for block in tower.blocks]
+        self._chunk = 512 if on_gpu else _SMALLEST_BUCKET
+        self.buckets = _buckets(min(vision.settings.max_tokens, max_model_len), self._chunk)
+
+    @property
+    def programs(self) -> list[ProgramId]:
+        return [ProgramId(stage, size) for size in self.buckets for stage in STAGES]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """A bound on what encoding holds: the largest image's patches, residual stream and attention operands, each
+        with a copy, and one chunk's scores and activations."""
+        config, per_token = self._config, self._config.patch.per_token
+        patches, chunk = self.buckets[-1] * per_token, min(self._chunk, self.buckets[-1]) * per_token
+        per_patch = 4 * config.patch.values + 2 * config.width * (4 + 3 * self._dtype.itemsize)
+        per_chunk_patch = 3 * config.heads * chunk + 2 * config.mlp_width + 8 * config.width + 2 * config.patch.values
+        return patches * per_patch + 4 * chunk * per_chunk_patch
+
+    def define(self, program: ProgramId, pool: jax.ShapeDtypeStruct) -> Definition:
+        patch = self._config.patch
+        bucket = program.size * patch.per_token
+        chunk = min(program.size, self._chunk) * patch.per_token
+        grid, hidden = np.zeros(2, np.int32), jax.ShapeDtypeStruct((bucket, self._config.width), jnp.float32)
+
+        def call(stage: _Stage, *arguments: Any, donated: tuple[int, ...] = (0,)) -> Definition:
+            def function(*given: Any) -> jax.Array:
+                *operands, weights, grid = given
+                return stage.rebuild(weights)(*operands, Walk(grid[0], grid[1], patch.merge, chunk, bucket))
+
+            return Definition(function, (*arguments, stage.weights, grid), donated)
+
+        match program.kind:
+            case "tower_block":
+                return call(self._blocks[0], hidden)
+            case "merge_patches":
+                return call(self._merger, pool, padded([], program.size, 0), hidden)
+            case "embed_pixels":
+                patches = jax.ShapeDtypeStruct((bucket, CHANNELS, patch.side**2), jnp.uint8)
+            case _:
+                patches = jax.ShapeDtypeStruct((bucket, patch.values), jnp.float32)
+        return call(self._embed, patches, self._levels, donated=())
+
+    def encode(self, compiled: Callable[[ProgramId], Any], pool: jax.Array, encodes: list[Encode]) -> jax.Array:
+        """Start the work, and return the pool that will hold it.
+
+        Each image has a pass of its own, so its embedding does not depend on what else the step holds.
+        """
+        staged = 0
+        for image, rows in encodes:
+            size = round_up(image.num_tokens, self.buckets)
+            if staged + size > self.buckets[-1]:  # the workspace has room for no more patches than that
+                staged, pool = 0, jax.block_until_ready(pool)
+            staged += size
+            patch = self._config.patch
+            grid = np.array([image.rows, image.columns], np.int32) * patch.merge
+            patches = np.zeros((size * patch.per_token, *image.patches.shape[1:]), image.patches.dtype)
+            patches[: len(image.patches)] = image.patches
+            embed = ProgramId("embed_pixels" if patches.dtype == np.uint8 else "embed_patches", size)
+            hidden = compiled(embed)(patches, self._levels, self._embed.weights, grid)
+            for block in self._blocks:
+                hidden = compiled(ProgramId("tower_block", size))(hidden, block.weights, grid)
+            merge = compiled(ProgramId("merge_patches", size))
+            pool = merge(pool, padded(rows, size, NO_EMBEDDING), hidden, self._merger.weights, grid)
+        return pool
+
+
+def _buckets(largest: int, chunk: int) -> list[int]:
+    """Up to one chunk, padding is computed, so they double. Past that it is skipped, and they can grow faster."""
+    sizes = [_SMALLEST_BUCKET]
+    while sizes[-1] < largest:
+        sizes.append(2 * sizes[-1] if sizes[-1] < chunk else min(4 * sizes[-1], -(-largest // chunk) * chunk))
+    return sizes
