@@ -181,7 +181,7 @@ def test_a_large_size_on_a_cpu_leaves_room_for_the_others(given):
         (22, {}),
         (22, {"max_model_len": 32_768}),
         (44, {"kv_cache_tokens": 500_000}),
-        (79, {"gpu_memory_utilization": 0.1, "kv_cache_tokens": 9000, "num_snapshot_slots": 3}),
+        (79, {"gpu_memory_utilization": 0.1, "kv_cache_tokens": 9000, "num_snapshot_slots": 4}),
     ],
 )
 def test_open_sizes_shrink_around_what_a_gpu_must_hold(gib, given):
