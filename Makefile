@@ -18,7 +18,11 @@ create = $(or $(PYTHON),$(error hybridlm needs Python 3.12 or newer. Install tha
 install = $(1)/bin/python -m pip install --quiet $(2)
 endif
 
-.PHONY: demo test test-kernels test-slow lint
+# $(call protoc,FOLDER)
+protoc = .venv-protoc/bin/python -m grpc_tools.protoc -I. --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
+	serving/proto/hybridlm.proto
+
+.PHONY: demo test test-kernels test-slow lint stubs
 
 demo: .venv/.installed
 	.venv/bin/hybridlm demo
@@ -32,11 +36,22 @@ test-kernels: $(DEV)/.installed
 test-slow: $(DEV)/.installed
 	$(DEV)/bin/pytest -m slow -s
 
-lint: $(DEV)/.installed
+lint: $(DEV)/.installed .venv-protoc/.installed
+	fresh=$$(mktemp -d) && $(call protoc,$$fresh) && for stub in $$fresh/serving/proto/*; do \
+		diff -q $$stub serving/proto || { echo 'The stubs are out of date. Run `make stubs`.'; exit 1; }; done
 	$(DEV)/bin/ruff check
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+stubs: .venv-protoc/.installed
+	$(call protoc,.)
+
+# Stubs refuse a grpcio or protobuf that is older than their generator, so it stays at the lowest that we allow.
+.venv-protoc/.installed:
+	$(call create,.venv-protoc)
+	$(call install,.venv-protoc,grpcio-tools==1.81.1)
+	touch $@
 
 .venv/.installed: pyproject.toml
 	$(call create,.venv)
@@ -46,7 +61,7 @@ lint: $(DEV)/.installed
 # On Linux the tests compile for GPUs even where there is none, which takes JAX's CUDA plugin and ptxas.
 $(DEV)/.installed: pyproject.toml
 	$(call create,$(DEV))
-	$(call install,$(DEV),-e '.[dev$(if $(CUDA),$(comma)cuda)]' 'jax==$(JAX)')
+	$(call install,$(DEV),-e '.[dev$(comma)gateway$(if $(CUDA),$(comma)cuda)]' 'jax==$(JAX)')
 ifeq ($(shell uname -s),Linux)
 	$(call install,$(DEV),--no-deps jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX))
 	$(call install,$(DEV),'nvidia-cuda-nvcc>=13.0$(comma)<14')

@@ -1,12 +1,13 @@
 """The Python front door."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.engine import Engine
 from hybridlm.inputs import Prompt, Tokenizer
 from hybridlm.options import Options
@@ -15,9 +16,6 @@ from hybridlm.request import Request
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.startup import start
 from hybridlm.validation import unsupported
-
-type Conversation = Sequence[Mapping[str, Any]]
-type ParamsPerPrompt = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -43,9 +41,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete one prompt or many, computing each shared prefix once. Results come in the order of the prompts."""
         _refuse(others)
-        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        inputs: list[Any] = [prompts] if is_one else list(prompts)
-        return self._run(_requests(inputs, sampling_params, self._factory.from_prompt), use_tqdm)
+        return self._run(build_each(as_prompts(prompts), sampling_params, self._factory.from_prompt), use_tqdm)
 
     def chat(
         self,
@@ -63,7 +59,6 @@ class LLM:
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
         _refuse(others)
-        is_many = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         build = partial(
             self._factory.from_chat,
             tools=tools,
@@ -73,7 +68,7 @@ class LLM:
             continue_final_message=continue_final_message,
             cache_salt=cache_salt,
         )
-        return self._run(_requests(list(messages) if is_many else [messages], sampling_params, build), use_tqdm)
+        return self._run(build_each(as_conversations(messages), sampling_params, build), use_tqdm)
 
     def stream(
         self,
@@ -85,7 +80,7 @@ class LLM:
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator runs it, and closing aborts it."""
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+            options: dict[str, Any] = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
             return self._stream(self._factory.from_chat(prompt, sampling_params, **options))
         if tools is not None or chat_template_kwargs is not None:
             raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")
@@ -149,18 +144,3 @@ def _refuse(arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise unsupported("argument", name, ("prompts", "messages", "sampling_params", "tools", "use_tqdm"))
-
-
-def _requests(inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Request]) -> list[Request]:
-    all_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
-    if len(all_params) != len(inputs):
-        raise ValueError(f"Got {len(all_params)} sampling_params for {len(inputs)} prompts. Give one, or one for each.")
-    requests = []
-    for index, arguments in enumerate(zip(inputs, all_params, strict=True)):
-        try:
-            requests.append(build(*arguments))
-        except ValueError as error:
-            if len(inputs) == 1:
-                raise
-            raise ValueError(f"Prompt {index}: {error}") from error
-    return requests

@@ -6,9 +6,13 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 
 from hybridlm import LLM
+from hybridlm.options import Options
 from serving.chat import run_chat
 from serving.demo import run_demo
 from serving.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_params
+from serving.server.settings import Settings, add_server_flags
+
+_MODEL_HELP = "a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +40,7 @@ def _parser() -> ArgumentParser:
     chat = commands.add_parser("chat", help="chat in the terminal")
     chat.set_defaults(run=_chat)
     for command in (generate, chat):
-        command.add_argument("model", metavar="MODEL", help="a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo")
+        command.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
         add_sampling_flags(command)
     generate.add_argument("prompts", metavar="PROMPT", nargs="+")
     chat.add_argument("--system-prompt", metavar="TEXT")
@@ -44,6 +48,11 @@ def _parser() -> ArgumentParser:
     for command in (demo, generate, chat):
         add_engine_flags(command)
         command.set_defaults(enforce_eager=True)  # one short run needs few of the programs
+    serve = commands.add_parser("serve", help="serve the model over gRPC, and over OpenAI's API with --http-port")
+    serve.set_defaults(run=_serve)
+    serve.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    add_server_flags(serve)
+    add_engine_flags(serve)
     return parser
 
 
@@ -64,3 +73,9 @@ def _chat(arguments: Namespace) -> int:
     params = sampling_params(arguments)
     run_chat(LLM(**engine_options(arguments)), params, arguments.system_prompt, thinking=arguments.thinking)
     return 0
+
+
+def _serve(arguments: Namespace) -> int:
+    from serving.server.main import serve  # the other commands run without gRPC
+
+    serve(Options.from_keywords(engine_options(arguments)), Settings.from_flags(arguments))

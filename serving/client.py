@@ -1,0 +1,138 @@
+"""A small client for `hybridlm serve`, with the methods and results of `LLM`."""
+
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Self
+
+import grpc
+
+from hybridlm import CompletionOutput, RequestOutput, SamplingParams
+from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
+from hybridlm.inputs import Prompt
+from hybridlm.outputs import Stats
+from serving.client_messages import chat_request, completion_delta, prompt_request
+from serving.deltas import copy_of, join_deltas
+from serving.proto import hybridlm_pb2 as pb
+from serving.proto.hybridlm_pb2_grpc import EngineStub
+
+__all__ = ["Client"]
+
+
+class Client:
+    """Bad input raises ValueError, and any other failure `grpc.RpcError`. Threads may share a client.
+
+    For TLS, pass `credentials=grpc.ssl_channel_credentials(...)`. `timeout` is each call's deadline, in seconds.
+    """
+
+    def __init__(
+        self,
+        target: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        options = [("grpc.max_receive_message_length", -1)]
+        if credentials is None:
+            self._channel = grpc.insecure_channel(target, options)
+        else:
+            self._channel = grpc.secure_channel(target, credentials, options)
+        self._stub = EngineStub(self._channel)
+        metadata = [("authorization", f"Bearer {api_key}")] if api_key else None
+        self._call_options = {"metadata": metadata, "timeout": timeout}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the calls that are open."""
+        self._channel.close()
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None
+    ) -> list[RequestOutput]:
+        """The prompts go as one group, so each shared prefix is computed once."""
+        return self._run(build_each(as_prompts(prompts), sampling_params, prompt_request))
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], sampling_params: ParamsPerPrompt = None, **options: Any
+    ) -> list[RequestOutput]:
+        """`options` are those of `LLM.chat`, except `chat_template`."""
+        conversations = as_conversations(messages)
+        return self._run(build_each(conversations, sampling_params, lambda *each: chat_request(*each, **options)))
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        **chat_options: Any,
+    ) -> Generator[RequestOutput]:
+        """Growing outputs for a prompt or a conversation. Reading the iterator sends it, and closing cancels it."""
+        if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+            request = chat_request(prompt, sampling_params, **chat_options)
+        elif chat_options:
+            raise ValueError(f"{', '.join(chat_options)} applies to a conversation, not to a prompt.")
+        else:
+            request = prompt_request(prompt, sampling_params)
+        request.request_id = request_id
+        return (answer.output() for answer in self._answers([request]))
+
+    def abort(self, *request_ids: str) -> None:
+        self._stub.Abort(pb.AbortRequest(request_ids=request_ids), **self._call_options)
+
+    def model_info(self) -> pb.ModelInfo:
+        info: pb.ModelInfo = self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options)
+        return info
+
+    def stats(self) -> Stats:
+        stats = self._stub.GetStats(pb.GetStatsRequest(), **self._call_options)
+        return Stats(**{name: getattr(stats, name) for name in Stats.__dataclass_fields__})
+
+    def reset_prefix_cache(self) -> None:
+        self._stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), **self._call_options)
+
+    def _run(self, requests: list[pb.GenerateRequest]) -> list[RequestOutput]:
+        answers = {answer.index: answer for answer in self._answers(requests)} if requests else {}
+        return [answers[index].output() for index in range(len(requests))]
+
+    def _answers(self, requests: list[pb.GenerateRequest]) -> Generator["_Answer"]:
+        answers = [_Answer(index, request) for index, request in enumerate(requests)]
+        call = self._stub.GenerateGroup(pb.GenerateGroupRequest(requests=requests), **self._call_options)
+        try:
+            for response in call:
+                answers[response.prompt_index].add(response)
+                yield answers[response.prompt_index]
+        except grpc.RpcError as error:
+            if call.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise ValueError(call.details()) from error
+            raise
+        finally:
+            call.cancel()
+
+
+class _Answer:
+    def __init__(self, index: int, request: pb.GenerateRequest) -> None:
+        self.index = index
+        self._text = request.text if request.HasField("text") else None
+        self._prompt_token_ids: list[int] = []
+        self._last = pb.GenerateResponse()
+        params = request.sampling_params
+        self._completions = {
+            each: CompletionOutput(each, "", [], 0.0, [] if params.HasField("logprobs") else None, None, None)
+            for each in range(params.n)
+        }
+
+    def add(self, response: pb.GenerateResponse) -> None:
+        self._prompt_token_ids += response.prompt_token_ids
+        self._last = response
+        join_deltas(self._completions, map(completion_delta, response.outputs))
+
+    def output(self) -> RequestOutput:
+        outputs, last = [copy_of(each) for each in self._completions.values()], self._last
+        return RequestOutput(
+            last.request_id, self._text, self._prompt_token_ids, outputs, last.finished, last.num_cached_tokens
+        )

@@ -1,0 +1,113 @@
+"""The client's side of `hybridlm.v1`: from `LLM`'s arguments to messages, and back to its results."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hybridlm import CompletionOutput, SamplingParams
+from hybridlm.batch_arguments import Conversation
+from hybridlm.inputs import Prompt
+from hybridlm.inputs.messages import prepare_message
+from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_positions, read_token_ids
+from hybridlm.outputs import Logprob
+from serving.proto import hybridlm_pb2 as pb
+
+_FINISH_REASONS = (None, "stop", "length", "abort", "error")
+_MAX_UINT32 = 2**32 - 1
+
+
+def prompt_request(prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
+    fields = read_fields(prompt)
+    request = _request(params, fields.get("cache_salt"))
+    request.checkpoint_positions.extend(
+        _unsigned("checkpoint_positions", read_positions(fields.get("checkpoint_positions", ())))
+    )
+    if "prompt_token_ids" in fields:
+        ids = read_token_ids(fields["prompt_token_ids"], max_tokens=_MAX_UINT32, spare=0)
+        request.token_ids.CopyFrom(pb.TokenIds(ids=_unsigned("prompt_token_ids", ids)))
+    else:
+        request.text = fields["prompt"]
+    return request
+
+
+def chat_request(
+    messages: Conversation,
+    params: SamplingParams | None,
+    *,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    cache_salt: str | None = None,
+) -> pb.GenerateRequest:
+    request = _request(params, cache_salt)
+    chat = pb.Chat(
+        messages=[_chat_message(message, index) for index, message in enumerate(messages)],
+        tools_json=[_json("tools", tool) for tool in tools or ()],
+        chat_template_kwargs_json=_json("chat_template_kwargs", chat_template_kwargs or {}),
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+    )
+    request.chat.CopyFrom(chat)
+    return request
+
+
+def completion_delta(delta: pb.CompletionDelta) -> CompletionOutput:
+    stop_field = delta.WhichOneof("stop_reason")
+    return CompletionOutput(
+        index=delta.index,
+        text=delta.text,
+        token_ids=list(delta.token_ids),
+        cumulative_logprob=delta.cumulative_logprob,
+        logprobs=[{entry.token_id: _logprob(entry) for entry in token.entries} for token in delta.logprobs],
+        finish_reason=_FINISH_REASONS[delta.finish_reason],  # type: ignore[arg-type]
+        stop_reason=None if stop_field is None else getattr(delta, stop_field),
+    )
+
+
+def _request(params: SamplingParams | None, cache_salt: str | None) -> pb.GenerateRequest:
+    if not isinstance(params, SamplingParams | None):
+        raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
+    check_cache_salt(cache_salt)
+    settings = {
+        name: value for name, value in asdict((params or SamplingParams()).clone()).items() if value is not None
+    }
+    if "seed" in settings:
+        settings["seed"] %= 2**64  # as the engine takes it
+    message = pb.SamplingParams(**settings)
+    return pb.GenerateRequest(sampling_params=message, cache_salt=cache_salt, return_prompt_token_ids=True)
+
+
+def _chat_message(given: Any, index: int) -> pb.ChatMessage:
+    fields = prepare_message(given.model_dump() if hasattr(given, "model_dump") else given, index)
+    message = pb.ChatMessage(
+        **{name: fields.get(name) for name in ("role", "reasoning_content", "tool_call_id", "name")}
+    )
+    if isinstance(fields["content"], str):
+        message.content = fields["content"]
+    else:
+        message.parts.extend(pb.ContentPart(text=part["text"]) for part in fields["content"])
+    for call in fields.get("tool_calls", ()):
+        function = call.get("function", call)
+        arguments = _json("A tool call's arguments", function["arguments"])
+        message.tool_calls.add(id=call.get("id"), name=function["name"], arguments_json=arguments)
+    return message
+
+
+def _logprob(entry: pb.Logprob) -> Logprob:
+    return Logprob(entry.logprob, entry.rank, entry.decoded_token if entry.HasField("decoded_token") else None)
+
+
+def _unsigned(name: str, values: list[int]) -> list[int]:
+    for value in values:
+        if not 0 <= value <= _MAX_UINT32:
+            raise ValueError(f"{name} holds {value}, which is out of range.")
+    return values
+
+
+def _json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"{name} must be JSON: {error}") from None

@@ -1,0 +1,1 @@
+"""The protocol file of `hybridlm.v1`, and the stubs that `make stubs` generates from it."""

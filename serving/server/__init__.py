@@ -1,0 +1,1 @@
+"""`hybridlm serve`: one engine thread behind two gRPC services."""

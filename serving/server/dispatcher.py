@@ -1,0 +1,177 @@
+"""What both services share: admission, tokenizing, and the way to the engine's thread and back.
+
+Everything here runs on the event loop, except where a method says otherwise.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from hybridlm.request import Request
+from hybridlm.request_factory import RequestFactory
+from hybridlm.startup import EngineParts
+from serving.server.call import Call
+from serving.server.engine_thread import Deliveries, EngineThread
+from serving.server.errors import Refusal, invalid
+from serving.server.metrics import RequestMetrics
+from serving.server.settings import Settings
+
+_MAX_ID_LENGTH = 256
+_LONG_MESSAGE_BYTES = 32 << 10
+
+
+class Submission(NamedTuple):
+    request_id: str
+    """Empty to have one made up."""
+    num_sequences: int
+    build: Callable[[RequestFactory, str], Request]
+    """Takes the request id. It runs on a tokenizing thread, and raises ValueError for bad input."""
+
+
+class Dispatcher:
+    def __init__(self, start: Callable[[], EngineParts], settings: Settings, metrics: RequestMetrics) -> None:
+        self._event_loop = asyncio.get_running_loop()
+        self.engine = EngineThread(start, self._deliver, metrics)
+        self._settings = settings
+        self._open: dict[str, tuple[Call, int]] = {}
+        self._num_sequences = 0
+        self._draining = False
+        self._closed: asyncio.Future[Refusal] = self._event_loop.create_future()
+        # Long prompts have a thread of their own, so that no short one queues behind them.
+        self._short_prompts = ThreadPoolExecutor(2, "tokenize")
+        self._long_prompts = ThreadPoolExecutor(1, "tokenize-long")
+
+    @property
+    def parts(self) -> EngineParts:
+        """Outside the engine's thread, only for what never changes and for the factory."""
+        if not self.engine.ready:
+            raise Refusal(StatusCode.UNAVAILABLE, "The server is starting.")
+        return self.engine.parts
+
+    @property
+    def num_open_requests(self) -> int:
+        return len(self._open)
+
+    def trouble(self) -> str | None:
+        """Why the server is not healthy, if it is not."""
+        if self._closed.done():
+            return self._closed.result().details
+        if self._draining:
+            return "The server is shutting down."
+        if not self.engine.ready:
+            return "The server is starting."
+        if (seconds := self.engine.busy_seconds()) > self._settings.stall_timeout:
+            return f"The engine has stalled: one step has taken {seconds:.0f} s so far."
+        return None
+
+    @asynccontextmanager
+    async def open(self, submissions: Sequence[Submission], message_bytes: int) -> AsyncIterator[Call]:
+        """Queue requests together. Leaving the block, in any way, frees them and their room in the queue."""
+        arrived_at = time.monotonic()
+        call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions])
+        num_sequences = sum(submission.num_sequences for submission in submissions)
+        self._check_admission(call.request_ids, num_sequences)
+        self._num_sequences += num_sequences
+        self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
+        try:
+            threads = self._long_prompts if message_bytes > _LONG_MESSAGE_BYTES else self._short_prompts
+            build = partial(_build, self.parts.factory, submissions, call.request_ids)
+            call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))
+            self.engine.submit(call.requests, call.receive, arrived_at)
+            self.abort(call.aborted_early)
+            yield call
+        finally:
+            self._num_sequences -= num_sequences
+            for request_id in call.request_ids:
+                del self._open[request_id]
+            if call.requests and call.num_unfinished:
+                self.engine.abort(call.requests)
+
+    def check_fits(self, num_sequences: int) -> None:
+        """Refuse a call that even an empty queue could not take."""
+        if num_sequences > self._capacity:
+            raise invalid(
+                f"The call asks for {num_sequences} completions, and the server holds {self._capacity} at most "
+                "(max_num_seqs and max_num_queued_seqs). Split it, or lower n."
+            )
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in self._open.keys() & request_ids:
+            call, index = self._open[request_id]
+            if call.requests:
+                self.engine.abort([call.requests[index]])
+            else:
+                call.aborted_early.add(request_id)
+
+    async def between_steps[Result](self, function: Callable[[], Result]) -> Result:
+        return await self._unless_closed(asyncio.wrap_future(self.engine.call(function)))
+
+    def start_draining(self) -> None:
+        """Take no more requests."""
+        self._draining = True
+
+    def close(self, failure: Refusal) -> None:
+        """End every open call with `failure`, and every later one."""
+        if self._closed.done():
+            return
+        self._closed.set_result(failure)
+        for call, _ in self._open.values():
+            call.fail(failure)
+        for threads in (self._short_prompts, self._long_prompts):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _deliver(self, deliveries: Deliveries) -> None:
+        """Runs on the engine's thread."""
+        self._event_loop.call_soon_threadsafe(_hand_out, deliveries)
+
+    @property
+    def _capacity(self) -> int:
+        return self.parts.limits.max_num_seqs + self._settings.max_num_queued_seqs
+
+    def _check_admission(self, request_ids: list[str], num_sequences: int) -> None:
+        if self._closed.done() or self._draining:
+            raise Refusal(StatusCode.UNAVAILABLE, "The server is shutting down.")
+        self.check_fits(num_sequences)
+        if max(map(len, request_ids)) > _MAX_ID_LENGTH:
+            raise invalid(f"A request_id may have {_MAX_ID_LENGTH} characters at most.")
+        if len(set(request_ids)) < len(request_ids):
+            raise invalid("Two requests of the group have the same request_id.")
+        for request_id in self._open.keys() & request_ids:
+            raise Refusal(StatusCode.ALREADY_EXISTS, f"The request_id {request_id!r} belongs to an open request.")
+        if self._num_sequences + num_sequences > self._capacity:
+            raise Refusal(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"The queue is full: {self._num_sequences} of {self._capacity} sequences are open. Try again later.",
+            )
+
+    async def _unless_closed[Result](self, work: asyncio.Future[Result]) -> Result:
+        try:
+            await asyncio.wait([work, self._closed], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        finally:
+            if not work.cancel() and not work.cancelled():
+                work.exception()  # marks it as seen, should the caller have left
+        if self._closed.done():
+            raise self._closed.result()
+        return work.result()
+
+
+def _build(factory: RequestFactory, submissions: Sequence[Submission], request_ids: list[str]) -> list[Request]:
+    requests = []
+    for index, (submission, request_id) in enumerate(zip(submissions, request_ids, strict=True)):
+        try:
+            requests.append(submission.build(factory, request_id))
+        except ValueError as error:
+            raise invalid(f"Prompt {index}: {error}" if len(submissions) > 1 else str(error)) from None
+    return requests
+
+
+def _hand_out(deliveries: Deliveries) -> None:
+    for receiver, update in deliveries:
+        receiver(update)

@@ -1,0 +1,194 @@
+"""vLLM's engine protocol, which the SMG gateway speaks, over the same dispatcher as our own."""
+
+import asyncio
+import hashlib
+import io
+import time
+import zipfile
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from grpc import StatusCode
+from grpc.aio import ServicerContext
+from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
+
+from hybridlm import CompletionOutput
+from hybridlm.request import Request
+from hybridlm.request_factory import RequestFactory
+from serving.deltas import join_deltas
+from serving.server.dispatcher import Dispatcher, Submission
+from serving.server.errors import Refusal
+from serving.server.fields import sampling_params, set_fields, token_ids
+
+# Lists of what we support, so that a field which a later release of the protocol adds is refused too.
+_REQUEST_FIELDS = ("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank")
+_SAMPLING_FIELDS = (
+    *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids", "ignore_eos"),
+    *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
+)
+_TOKENIZER_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+_CHUNK_BYTES = 1 << 20
+
+
+class VllmService(VllmEngineServicer):
+    """The calls that are left out answer UNIMPLEMENTED."""
+
+    def __init__(self, dispatcher: Dispatcher, served_model_name: str) -> None:
+        self._dispatcher = dispatcher
+        self._name = served_model_name
+        self._started_at = time.monotonic()
+
+    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
+        build = partial(_build, self._dispatcher.parts.limits.max_model_len, request)
+        submission = Submission(request.request_id, request.sampling_params.n or 1, build)
+        num_top = request.sampling_params.logprobs
+        so_far: dict[int, CompletionOutput] = {}
+        async with self._dispatcher.open([submission], request.ByteSize()) as call:
+            prompt_tokens = len(call.requests[0].prompt.token_ids)
+            async for update in call.updates():
+                join_deltas(so_far, update.deltas)
+                for delta in update.deltas:
+                    if delta.finish_reason == "error":  # a gateway would show the broken answer as a good one
+                        raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
+                    whole = so_far[delta.index]
+                    counts = {"prompt_tokens": prompt_tokens, "cached_tokens": update.num_cached_tokens}
+                    if request.stream and delta.token_ids:
+                        await context.write(pb.GenerateResponse(chunk=_chunk(delta, num_top, counts)))
+                    if delta.finish_reason is not None:
+                        logprobs = None if request.stream else _logprobs(whole, num_top)
+                        await context.write(pb.GenerateResponse(complete=_complete(whole, logprobs, counts)))
+
+    async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
+        self._dispatcher.abort(request.request_ids)
+        return pb.AbortResponse()
+
+    async def HealthCheck(self, request: pb.HealthCheckRequest, context: ServicerContext) -> pb.HealthCheckResponse:
+        trouble = self._dispatcher.trouble()
+        return pb.HealthCheckResponse(healthy=trouble is None, message=trouble or "Serving.")
+
+    async def FlushCache(
+        self, request: common_pb2.FlushCacheRequest, context: ServicerContext
+    ) -> common_pb2.FlushCacheResponse:
+        """Open requests go on, so there is nothing to wait `timeout_s` for."""
+        await self._dispatcher.between_steps(self._dispatcher.parts.loop.reset_prefix_cache)
+        return common_pb2.FlushCacheResponse(success=True)
+
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: ServicerContext) -> pb.GetModelInfoResponse:
+        parts = self._dispatcher.parts
+        # A gateway that cannot open the folder asks GetTokenizer. Given a name, it would try the hub first.
+        folder = str(parts.checkpoint.folder.absolute())
+        return pb.GetModelInfoResponse(
+            model_path=folder,
+            tokenizer_path=folder,
+            served_model_name=self._name,
+            is_generation=True,
+            max_context_length=parts.limits.max_model_len,
+            max_req_input_len=parts.limits.max_model_len - 1,
+            vocab_size=parts.rules.vocab_size,
+            model_type=parts.checkpoint.model_type,
+            architectures=parts.checkpoint.architectures,
+            eos_token_ids=sorted(parts.rules.eos_token_ids),
+        )
+
+    async def GetServerInfo(
+        self, request: pb.GetServerInfoRequest, context: ServicerContext
+    ) -> pb.GetServerInfoResponse:
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=self._dispatcher.num_open_requests,
+            uptime_seconds=time.monotonic() - self._started_at,
+            data_parallel_size=1,
+            max_num_seqs=self._dispatcher.parts.limits.max_num_seqs,
+        )
+
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: ServicerContext) -> pb.GetLoadsResponse:
+        parts = self._dispatcher.parts
+        stats = await asyncio.to_thread(self._dispatcher.engine.recent_stats)
+        assert stats is not None
+        # Cached pages are left out: a full cache is the normal state, and the gateway would take it for overload.
+        load = pb.SchedulerLoad(
+            num_running_reqs=stats.running_sequences,
+            num_waiting_reqs=stats.waiting_sequences,
+            num_total_reqs=stats.running_sequences + stats.waiting_sequences,
+            num_used_tokens=stats.kv_tokens_running,
+            max_total_num_tokens=stats.kv_cache_tokens,
+            token_usage=stats.kv_tokens_running / stats.kv_cache_tokens,
+            max_running_requests=parts.limits.max_num_seqs,
+        )
+        return pb.GetLoadsResponse(timestamp=datetime.now(UTC).isoformat(), dp_rank_count=1, loads=[load])
+
+    async def GetTokenizer(self, request: common_pb2.GetTokenizerRequest, context: ServicerContext) -> None:
+        parts = self._dispatcher.parts
+        if parts.rules.tokenizer is None:
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "The model's folder has no tokenizer.")
+        archive = await asyncio.to_thread(_zip_tokenizer, parts.checkpoint.folder)
+        for start in range(0, len(archive), _CHUNK_BYTES):
+            end = start + _CHUNK_BYTES
+            digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
+            await context.write(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest))
+
+
+def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFactory, request_id: str) -> Request:
+    fields = set_fields(message, _REQUEST_FIELDS)
+    if message.data_parallel_rank:
+        raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
+    # proto3 leaves a zero out, so a zero top_p, repetition_penalty or n gets its default.
+    settings = {"skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
+    settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids
+    params = sampling_params(settings)
+    if "text" in fields:
+        return factory.from_prompt(fields["text"], params, request_id)
+    if "tokenized" not in fields:
+        raise ValueError("The request has no prompt. Set tokenized or text.")
+    ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
+    return factory.from_prompt({"prompt_token_ids": token_ids(ids, max_model_len)}, params, request_id)
+
+
+def _chunk(delta: CompletionOutput, num_top: int, counts: dict[str, int]) -> pb.GenerateStreamChunk:
+    return pb.GenerateStreamChunk(
+        index=delta.index,
+        token_ids=delta.token_ids,
+        completion_tokens=len(delta.token_ids),
+        output_logprobs=_logprobs(delta, num_top),
+        **counts,
+    )
+
+
+def _complete(
+    whole: CompletionOutput, logprobs: pb.OutputLogProbs | None, counts: dict[str, int]
+) -> pb.GenerateComplete:
+    return pb.GenerateComplete(
+        index=whole.index,
+        output_ids=whole.token_ids,
+        completion_tokens=len(whole.token_ids),
+        output_logprobs=logprobs,
+        finish_reason=whole.finish_reason,
+        matched_token_id=whole.stop_reason if isinstance(whole.stop_reason, int) else None,
+        matched_stop_str=whole.stop_reason if isinstance(whole.stop_reason, str) else None,
+        **counts,
+    )
+
+
+def _logprobs(output: CompletionOutput, num_top: int) -> pb.OutputLogProbs | None:
+    """Here the top tokens are the likeliest ones, whether or not the sampled token is among them."""
+    if output.logprobs is None:
+        return None
+    message = pb.OutputLogProbs(token_ids=output.token_ids)
+    for token, entries in zip(output.token_ids, output.logprobs, strict=True):
+        message.token_logprobs.append(entries[token].logprob)
+        top = sorted(entries.items(), key=lambda item: item[1].rank)[:num_top]
+        message.top_logprobs.add(token_ids=[id_ for id_, _ in top], values=[entry.logprob for _, entry in top])
+    return message
+
+
+def _zip_tokenizer(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)}):
+            # Without a date, every replica gives the same digest.
+            archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

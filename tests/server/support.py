@@ -1,0 +1,166 @@
+"""Real server processes on loopback."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
+
+from hybridlm import SamplingParams
+from hybridlm.models.checkpoint import DEMO_FOLDER
+from serving.client import Client
+from serving.proto import hybridlm_pb2 as pb
+from serving.proto.hybridlm_pb2_grpc import EngineStub
+
+EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
+LISTING, QUESTIONS, ANSWERS = EXAMPLE["listing"], EXAMPLE["questions"], EXAMPLE["answers"]
+MARKER = "<|mamba_checkpoint|>"
+GREEDY = SamplingParams(temperature=0, max_tokens=16)
+# The same in every engine here, so that they share compiled programs.
+LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "kv_cache_tokens": 16384, "num_snapshot_slots": 64}
+LIMIT_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
+PATIENCE = 120
+
+
+def until(condition):
+    """The condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return value
+
+
+def fetch(url):
+    with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as response:
+        return response.read().decode()
+
+
+def long_request(request_id="", max_tokens=3000, **settings):
+    params = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **settings)
+    return pb.GenerateRequest(request_id=request_id, text="Product: kettle\n", sampling_params=params)
+
+
+@contextmanager
+def status(code, details=""):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value
+    assert re.search(details, caught.value.details()), caught.value
+
+
+class Server:
+    def __init__(self, folder, *flags, model="demo", api_key=None, credentials=None, hold_start=False):
+        self._folder, self._credentials = folder, credentials
+        self._log = folder / "log"
+        if hold_start:
+            (folder / "hold start").touch()
+        command = ["-m", "tests.server.rigged", folder, "serve", model, "--port=0", "--metrics-port=0", *LIMIT_FLAGS]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *command, *flags, *(["--api-key", api_key] if api_key else [])],
+                cwd=Path(__file__).parents[2],
+                stdout=log,
+                stderr=log,
+            )
+        self._api_key = api_key
+
+    def connect(self):
+        self.target = self.logged(r"gRPC listens on (\S+)\. ")
+        self.channel = self.new_channel()
+        self.engine, self.vllm = EngineStub(self.channel), vllm_engine_pb2_grpc.VllmEngineStub(self.channel)
+        self.client = Client(self.target, api_key=self._api_key, credentials=self._credentials, timeout=PATIENCE)
+        return self
+
+    def ready(self):
+        self.connect()
+        until(lambda: self.health() == "SERVING")
+        return self
+
+    def new_channel(self, **options):
+        """With a connection of its own."""
+        options = [(f"grpc.{name}", value) for name, value in {"use_local_subchannel_pool": 1, **options}.items()]
+        if self._credentials is None:
+            return grpc.insecure_channel(self.target, options)
+        return grpc.secure_channel(self.target, self._credentials, options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def logged(self, pattern):
+        def find():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return until(find)[1]
+
+    @property
+    def base_url(self):
+        return self.logged(r"OpenAI's API is at (\S+)\n")
+
+    def health(self, service=""):
+        response = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(service=service))
+        return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
+
+    def open_requests(self):
+        """Answered even while a step is held."""
+        return self.vllm.GetServerInfo(vllm_engine_pb2.GetServerInfoRequest()).active_requests
+
+    def metrics(self):
+        """By name, and the values of the labels besides the model's name."""
+        families = text_string_to_metric_families(fetch(self.logged(r"Metrics are at (\S+)\n")))
+        return {
+            " ".join([sample.name, *(v for k, v in sample.labels.items() if k != "model_name")]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def assert_nothing_leaked(self):
+        until(lambda: not self.open_requests())
+        self.client.reset_prefix_cache()
+        stats = self.client.stats()
+        assert (stats.running_sequences, stats.waiting_sequences) == (0, 0)
+        assert (stats.kv_tokens_used, stats.snapshot_slots_used) == (0, 0)
+
+    def switch(self, name, on=True):
+        (self._folder / name).touch() if on else (self._folder / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def holding(self, what):
+        """Yields a function that waits until the server has got there."""
+        self.switch(f"held {what}", False)
+        self.switch(f"hold {what}")
+        try:
+            yield lambda: until((self._folder / f"held {what}").exists)
+        finally:
+            self.switch(f"hold {what}", False)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        with suppress(psutil.Error):
+            for child in self.children():
+                child.kill()
+        self.process.kill()
+        self.wait()

@@ -1,0 +1,99 @@
+"""Clients that leave, lag or flood, on a server that goes on."""
+
+import subprocess
+import sys
+
+import pytest
+from smg_grpc_proto import vllm_engine_pb2
+
+from serving.proto import hybridlm_pb2 as pb
+from serving.proto.hybridlm_pb2_grpc import EngineStub
+from tests.server.support import GREEDY, LISTING, QUESTIONS, long_request, status, until
+
+READ_FOR_EVER = """
+import grpc, sys
+call = grpc.insecure_channel(sys.argv[1]).unary_stream("/hybridlm.v1.Engine/Generate")
+list(call(bytes.fromhex(sys.argv[2])))
+"""
+
+
+def answer(server):
+    return server.client.generate(LISTING + QUESTIONS[2], GREEDY)[0].outputs[0].text.strip()
+
+
+@pytest.mark.parametrize("way", ["cancel", "deadline", "dropped connection"])
+def test_a_call_that_ends_is_freed_within_two_steps(server, way):
+    before = server.client.stats().steps
+    with server.holding("step") as reached:
+        if way == "dropped connection":
+            message = long_request().SerializeToString().hex()
+            client = subprocess.Popen([sys.executable, "-c", READ_FOR_EVER, server.target, message])
+        else:
+            call = server.engine.Generate(long_request(), timeout=1 if way == "deadline" else None)
+        reached()
+        if way == "dropped connection":
+            client.kill()
+            client.wait()
+        elif way == "cancel":
+            call.cancel()
+        until(lambda: not server.open_requests())
+    stats = server.client.stats()
+    assert (stats.running_sequences, stats.kv_tokens_running) == (0, 0)
+    assert server.client.stats().steps - before <= 2
+
+
+def test_a_reader_that_stops_delays_nobody_and_misses_nothing(server):
+    channel = server.new_channel(**{"http2.bdp_probe": 0, "http2.lookahead_bytes": 1024})
+    before = server.client.stats().generated_tokens
+    call = EngineStub(channel).Generate(long_request(max_tokens=400, n=8, logprobs=20))
+    until(lambda: server.client.stats().generated_tokens - before == 3200)
+    assert server.open_requests() == 1  # it is stuck on the reader, while the engine holds nothing for it
+    assert server.client.stats().kv_tokens_running == 0
+    assert answer(server) == "white"
+
+    responses = list(call)
+    sizes = [sum(len(delta.token_ids) for delta in response.outputs) for response in responses]
+    assert (sum(sizes), max(sizes)) == (3200, pytest.approx(1024, abs=8))
+    deltas = [delta for response in responses for delta in response.outputs if delta.index == 3]
+    sampled = [token.entries[0] for delta in deltas for token in delta.logprobs]
+    assert [entry.token_id for entry in sampled] == [token for delta in deltas for token in delta.token_ids]
+    assert sum(entry.logprob for entry in sampled) == pytest.approx(deltas[-1].cumulative_logprob, abs=1e-3)
+
+
+def test_a_full_queue_refuses_until_there_is_room(server):
+    calls = [server.engine.Generate(long_request(n=n)) for n in (200, 56)]
+    until(lambda: server.open_requests() == 2)
+    with status("RESOURCE_EXHAUSTED", "256 of 256"):
+        answer(server)
+    with status("RESOURCE_EXHAUSTED", "queue is full"):
+        list(server.vllm.Generate(vllm_engine_pb2.GenerateRequest(text="a")))
+    for call in calls:
+        call.cancel()
+    until(lambda: not server.open_requests())
+    assert answer(server) == "white"
+
+
+def test_a_message_past_the_limit_is_refused(server):
+    with status("RESOURCE_EXHAUSTED", "8000000"):
+        list(server.engine.Generate(pb.GenerateRequest(text="a" * 8_000_000)))
+
+
+def test_long_prompts_being_tokenized_hold_up_no_other_call(server):
+    with server.holding("tokenizing") as reached:
+        calls = [server.engine.Generate(pb.GenerateRequest(text="HOLD " * 10_000)) for _ in range(8)]
+        reached()
+        until(lambda: server.open_requests() == 8)
+        assert answer(server) == "white"
+    for call in calls:
+        with status("INVALID_ARGUMENT", "max_model_len"):
+            list(call)
+
+
+def test_a_stall_shows_in_health_and_ends_with_the_step(server):
+    with server.holding("step"):
+        call = server.engine.Generate(long_request(max_tokens=2))
+        until(lambda: server.health() == "NOT_SERVING")
+        assert "stalled" in server.vllm.HealthCheck(vllm_engine_pb2.HealthCheckRequest()).message
+        assert "hybridlm:steps_total" in server.metrics()
+    assert list(call)[-1].finished
+    until(lambda: server.health() == "SERVING")

@@ -1,0 +1,176 @@
+"""The `openai` client, through the real gateway."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import openai
+import psutil
+import pytest
+
+from tests.server.support import ANSWERS, EXAMPLE, LISTING, MARKER, QUESTIONS, fetch, until
+
+ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]
+NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+
+
+def connect(url):
+    return openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
+
+
+def chat(client, messages, **settings):
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return client.chat.completions.create(model="shop", messages=messages, temperature=0, **settings)
+
+
+def cached(response):
+    return response.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.fixture
+def client(server):
+    client = connect(server.base_url)
+
+    def serves():
+        with suppress(openai.InternalServerError):  # the gateway is seconds behind on the engine's health
+            return chat(client, "a", max_tokens=1)
+
+    until(serves)
+    server.client.reset_prefix_cache()
+    return client
+
+
+def test_chat_with_reasoning_whole_and_streamed(client):
+    assert [model.id for model in client.models.list()] == ["shop"]
+    whole = chat(client, LISTING + ASKED[2])
+    message = whole.choices[0].message
+    assert (message.content.strip(), whole.choices[0].finish_reason) == ("white", "stop")
+    assert message.reasoning_content.strip() == "Look up the color."
+
+    chunks = list(chat(client, LISTING + ASKED[2], stream=True, stream_options={"include_usage": True}))
+    deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
+    assert "".join(delta.content or "" for delta in deltas).strip() == "white"
+    thought = "".join(getattr(delta, "reasoning_content", None) or "" for delta in deltas)
+    assert thought.strip() == message.reasoning_content.strip()
+    assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
+    assert chunks[-1].usage.prompt_tokens == whole.usage.prompt_tokens
+
+
+def test_completions_with_n_stop_and_logprobs(client):
+    response = client.completions.create(model="shop", prompt=LISTING + QUESTIONS[2], temperature=0, n=2, stop="ite")
+    assert [choice.text.strip() for choice in response.choices] == ["wh", "wh"]
+    [choice] = chat(client, LISTING + ASKED[2], logprobs=True, top_logprobs=2, **NO_THINKING).choices
+    first = choice.logprobs.content[0]
+    assert (len(first.top_logprobs), first.top_logprobs[0].logprob) == (2, first.logprob)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop(client, stream):
+    messages, options = [{"role": "user", "content": EXAMPLE["tool_question"]}], {"tools": [EXAMPLE["tool"]]}
+    if stream:
+        with client.chat.completions.stream(model="shop", messages=messages, temperature=0, **options) as events:
+            [choice] = events.get_final_completion().choices
+    else:
+        [choice] = chat(client, messages, **options).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "check_stock")
+    assert json.loads(call.function.arguments) == {"product": "desk"}
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    messages += [
+        {"role": "assistant", "tool_calls": [{"id": call.id, "type": "function", "function": function}]},
+        {"role": "tool", "tool_call_id": call.id, "content": '{"in_stock": true}'},
+    ]
+    reply = chat(client, messages, **options)
+    assert reply.choices[0].message.content.strip() == "Yes, it is in stock."
+    assert cached(reply) > 0
+
+
+def test_a_marker_hits_and_stays_unseen(client, llm):
+    first, second = (chat(client, LISTING + MARKER + question, **NO_THINKING) for question in ASKED[:2])
+    assert [each.choices[0].message.content for each in (first, second)] == ANSWERS[:2]
+    assert [cached(first), cached(second)] == [0, len(llm.get_tokenizer().encode("<|im_start|>user\n" + LISTING))]
+    assert chat(client, LISTING + ASKED[1], **NO_THINKING).usage.prompt_tokens == second.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("options", [{}, NO_THINKING])
+def test_a_second_turn_hits(client, llm, options):
+    messages = [{"role": "user", "content": LISTING + ASKED[2]}]
+    history = llm.get_tokenizer().apply_chat_template(messages)["input_ids"]
+    first = chat(client, messages, **options).choices[0].message
+    messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": ASKED[3]}]
+    second = chat(client, messages, **options)
+    assert second.choices[0].message.content.strip() == ANSWERS[3]
+    assert cached(second) >= len(history)
+
+
+def test_bad_input_is_a_400_with_the_cause(client):
+    with pytest.raises(openai.BadRequestError, match="4096"):
+        chat(client, "word " * 5000)
+    with pytest.raises(openai.BadRequestError, match="not supported"):
+        chat(client, "a", response_format={"type": "json_object"})
+
+
+def test_a_closed_stream_frees_its_request(server, client):
+    before = server.client.stats().generated_tokens
+    with chat(client, "a", stream=True, max_tokens=4000, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+    until(lambda: not server.open_requests())
+    assert server.client.stats().generated_tokens - before < 4000
+
+
+def test_every_listener_is_on_loopback(server):
+    processes = [psutil.Process(server.process.pid), *server.children()]
+    listeners = [c.laddr for each in processes for c in each.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert len(listeners) == 5  # gRPC, the gateway's way in, HTTP, and the metrics of both
+    assert {address.ip.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
+
+
+def test_a_gateway_that_dies_comes_back(server, client):
+    [gateway] = server.children()
+    gateway.kill()
+    until(lambda: server.log.count("OpenAI's API is at") == 2)
+    assert chat(client, LISTING + ASKED[2], **NO_THINKING).choices[0].message.content == "white"
+
+
+def test_two_replicas_keep_a_document_together_and_outlive_each_other(launch, tmp_path):
+    replicas = [launch("--served-model-name=shop") for _ in range(2)]
+    urls = [f"grpc://{replica.ready().target}" for replica in replicas]
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, metrics_port = one.getsockname()[1], other.getsockname()[1]
+    # As docs/gateway.md has it.
+    flags = f"""--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}
+        --policy cache_aware --reasoning-parser qwen3 --tool-call-parser qwen_xml --health-check-interval-secs 2
+        --mm-allowed-media-domains none.invalid --worker-urls"""
+    with (tmp_path / "log").open("w") as log:
+        gateway = subprocess.Popen([sys.executable, "-m", "smg", "launch", *flags.split(), *urls], stdout=log)
+
+    def both_are_in():
+        with suppress(OSError):
+            return json.loads(fetch(f"http://127.0.0.1:{port}/readiness"))["healthy_workers"] == 2
+
+    def ask(document, index):
+        response = chat(client, document + MARKER + ASKED[index], **NO_THINKING)
+        assert response.choices[0].message.content == ANSWERS[index]
+        return cached(response)
+
+    try:
+        until(both_are_in)
+        client, lines, homes = connect(f"http://127.0.0.1:{port}/v1"), LISTING.splitlines(keepends=True), []
+        documents = ["".join([lines[0], *lines[start:], *lines[1:start]]) for start in range(1, 13)]
+        for document in documents:
+            before = [replica.client.stats().generated_tokens for replica in replicas]
+            hits = [ask(document, index) for index in range(2, 8)]
+            worked = [
+                each for each, old in zip(replicas, before, strict=True) if each.client.stats().generated_tokens > old
+            ]
+            assert (len(worked), min(hits[1:]) > 100) == (1, True)
+            homes += worked
+        assert set(homes) == set(replicas)
+        homes[0].kill()
+        for document in documents:
+            ask(document, 2)
+    finally:
+        gateway.kill()
+        gateway.wait()

@@ -1,0 +1,160 @@
+"""Starting, guarding, draining and dying. Each test has a process of its own."""
+
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import grpc
+import openai
+import psutil
+import pytest
+import trustme
+from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
+
+from serving.cli import main
+from serving.client import Client
+from serving.proto import hybridlm_pb2 as pb
+from tests.server.support import GREEDY, LISTING, MARKER, QUESTIONS, long_request, status, until
+
+HEALTH_CHECK = vllm_engine_pb2.HealthCheckRequest()
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_sigterm_drains_and_the_cache_survives_until_the_engine_dies(launch, tmp_path):
+    folder = tmp_path / "cache"
+    first = launch(f"--prefix-cache-dir={folder}", "--http-port=0", "--shutdown-timeout=100", hold_start=True).connect()
+    assert (first.health(), first.vllm.HealthCheck(HEALTH_CHECK).healthy) == ("NOT_SERVING", False)
+    with status("UNAVAILABLE", "starting"):
+        first.client.generate("a")
+    first.switch("hold start", False)
+    first.ready().client.generate(LISTING + MARKER + QUESTIONS[0], GREEDY)
+    [gateway] = first.children()
+    http = openai.OpenAI(base_url=first.base_url, api_key="unused", max_retries=0)
+    with ThreadPoolExecutor() as threads, first.holding("step"):
+        call = first.engine.Generate(long_request(max_tokens=20))
+        over_http = threads.submit(http.completions.create, model="demo", prompt=LISTING + QUESTIONS[2], temperature=0)
+        until(lambda: first.open_requests() == 2)
+        first.terminate()
+        until(lambda: first.health() == "NOT_SERVING")
+        with status("UNAVAILABLE", "shutting down"):
+            first.client.generate("a")
+    assert list(call)[-1].outputs[0].finish_reason == pb.FINISH_REASON_LENGTH
+    assert over_http.result().choices[0].text.strip() == "white"
+    assert (first.wait(), has_ended(gateway)) == (0, True)
+    saved = (folder / "manifest.json").read_bytes()
+
+    second = launch(f"--prefix-cache-dir={folder}").ready()
+    [result] = second.client.generate(LISTING + QUESTIONS[3], GREEDY)
+    assert (result.outputs[0].text.strip(), result.num_cached_tokens > 100) == ("oak", True)
+    with second.holding("step"):
+        calls = [second.engine.Generate(long_request()) for _ in range(12)]
+        calls.append(second.vllm.Generate(vllm_engine_pb2.GenerateRequest(text="a")))
+        second.switch("hold tokenizing")
+        calls.append(second.engine.Generate(pb.GenerateRequest(text="HOLD")))
+        until(lambda: second.open_requests() == len(calls))
+        second.switch("die")
+    for call in calls:
+        with status("INTERNAL", "engine died"):
+            list(call)
+    assert second.wait() == 1
+    assert "fell off the bus" in second.log
+    assert (folder / "manifest.json").read_bytes() == saved
+
+
+def test_a_damaged_cache_is_named_and_a_stalled_engine_does_not_hold_up_the_exit(launch, tmp_path):
+    damaged = '{"format": "hybridlm prefix cache", "ver'
+    (tmp_path / "manifest.json").write_text(damaged)
+    server = launch(f"--prefix-cache-dir={tmp_path}", "--shutdown-timeout=0.2", "--stall-timeout=1").ready()
+    assert "truncated or corrupt" in server.log
+    with server.holding("step") as reached:
+        call = server.engine.Generate(long_request())
+        reached()
+        server.terminate()
+        with status("UNAVAILABLE", "shut down before"):
+            list(call)
+        assert server.wait() == 1
+    assert "was not saved" in server.log
+    assert (tmp_path / "manifest.json").read_text() == damaged
+
+
+def test_tls_and_the_key_cover_both_services_and_http(launch, tmp_path):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    flags = [f"--ssl-certfile={tmp_path}/cert.pem", f"--ssl-keyfile={tmp_path}/key.pem", "--http-port=0"]
+    server = launch(*flags, api_key="s3cret", credentials=credentials).ready()  # health needs no key
+    prompt, key = LISTING + QUESTIONS[2], [("authorization", "Bearer s3cret")]
+
+    assert server.client.generate(prompt, GREEDY)[0].outputs[0].text.strip() == "white"
+    assert server.vllm.HealthCheck(HEALTH_CHECK, metadata=key).healthy
+    for metadata in ([], [("authorization", "Bearer wrong")]):
+        with status("UNAUTHENTICATED"):
+            list(server.engine.Generate(long_request(), metadata=metadata))
+        with status("UNAUTHENTICATED"):
+            server.engine.ResetPrefixCache(pb.ResetPrefixCacheRequest(), metadata=metadata)
+        with status("UNAUTHENTICATED"):
+            list(server.vllm.Generate(vllm_engine_pb2.GenerateRequest(text="a"), metadata=metadata))
+    with Client(server.target, api_key="s3cret") as plain, status("UNAVAILABLE"):
+        plain.stats()
+
+    def complete(url, api_key):
+        trust = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+        http = openai.DefaultHttpxClient(verify=trust)
+        client = openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, http_client=http)
+        return client.completions.create(model="demo", prompt=prompt, temperature=0).choices[0].text.strip()
+
+    assert complete(server.base_url, "s3cret") == "white"
+    with pytest.raises(openai.AuthenticationError):
+        complete(server.base_url, "wrong")
+    with pytest.raises(openai.APIConnectionError):
+        complete(server.base_url.replace("https", "http"), "s3cret")
+
+    # The gateway's own way in serves no other process.
+    connections = psutil.Process(server.process.pid).net_connections()
+    ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+    [port] = [port for port in ports if f":{port}" not in server.log]
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, status("UNAUTHENTICATED"):
+        vllm_engine_pb2_grpc.VllmEngineStub(channel).HealthCheck(HEALTH_CHECK)
+
+    [gateway] = server.children()
+    assert "s3cret" not in " ".join(gateway.cmdline()) + server.log
+    server.process.kill()
+    until(lambda: has_ended(gateway))
+
+
+def test_a_start_that_fails_or_is_stopped_exits(launch, tmp_path):
+    empty, stopped = launch(model=str(tmp_path)), launch(hold_start=True)
+    no_parser = launch("--http-port=0", "--tool-call-parser=nonesuch")
+    stopped.connect().terminate()
+    assert [server.wait() for server in (empty, stopped, no_parser)] == [2, 0, 1]
+    assert "has no config.json" in empty.log
+    assert "nonesuch" in no_parser.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--port={taken}", "Cannot listen on 127.0.0.1:"),
+        ("--http-port={taken}", "for --http-port"),
+        ("--metrics-port=70000", "--metrics-port must"),
+        ("--api-key=", "API key"),
+        ("--ssl-certfile={file}", "needs both"),
+        ("--ssl-certfile={file} --ssl-keyfile={file}", "not a PEM"),
+        ("--prefix-cache-dir={file}", "is a file"),
+        ("--max-num-queued-seqs=-1", "--max-num-queued-seqs must"),
+        ("--max-num-seqs=0", "max_num_seqs must"),
+    ],
+)
+def test_a_bad_flag_is_named_before_the_model_loads(flags, cause, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.format(taken=taken.getsockname()[1], file=__file__) for flag in flags.split()]
+        assert main(["serve", "demo", "--port=0", *flags]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,58 @@
+import asyncio
+import random
+from collections import Counter
+
+import grpc
+import psutil
+
+from serving.proto import hybridlm_pb2 as pb
+from serving.proto.hybridlm_pb2_grpc import EngineStub
+from tests.server.support import ANSWERS, LISTING, MARKER, QUESTIONS
+
+STREAMS, REQUESTS, ROUNDS = 200, 5000, 5
+
+
+async def one_request(stub, number):
+    rng = random.Random(number)
+    index, fate = rng.randrange(len(QUESTIONS)), rng.random()
+    # Tenants come and go, so snapshots and pages are evicted throughout.
+    salt = str(number // 100 + rng.randrange(2))
+    request = pb.GenerateRequest(text=LISTING + MARKER + QUESTIONS[index], cache_salt=salt)
+    request.sampling_params.temperature = 0
+    if fate < 0.1:
+        request.sampling_params.ignore_eos = True
+        call = stub.Generate(request)
+        await (call.read() if fate < 0.05 else asyncio.sleep(rng.random() / 10))
+        return "cancelled" if call.cancel() else "ended before the cancel"
+    if fate < 0.15:
+        request.checkpoint_positions.append(9999)
+        code = await stub.Generate(request).code()
+        return "invalid" if code == grpc.StatusCode.INVALID_ARGUMENT else str(code)
+    text = "".join([delta.text async for response in stub.Generate(request) for delta in response.outputs])
+    return "right" if text.strip() == ANSWERS[index] else f"wrong: {text!r}"
+
+
+async def one_round(target, numbers):
+    outcomes, queue = Counter(), iter(numbers)
+    async with grpc.aio.insecure_channel(target) as channel:
+
+        async def stream():
+            for number in queue:
+                outcome = await one_request(EngineStub(channel), number)
+                outcomes[outcome] += 1
+
+        await asyncio.gather(*(stream() for _ in range(STREAMS)))
+    return outcomes
+
+
+def test_a_soak_gives_right_answers_in_flat_memory(server):
+    before, outcomes, resident = server.client.stats(), Counter(), []
+    for start in range(0, REQUESTS, REQUESTS // ROUNDS):
+        outcomes += asyncio.run(one_round(server.target, range(start, start + REQUESTS // ROUNDS)))
+        resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+    print(outcomes, resident)
+    assert set(outcomes) == {"right", "cancelled", "invalid"}
+    assert (outcomes.total(), outcomes["cancelled"] > 450) == (REQUESTS, True)
+    assert server.client.stats().compilations == before.compilations
+    # A request takes over 8 KiB, so keeping each would add 24 MiB.
+    assert resident[-1] - resident[1] < 8, resident

@@ -1,0 +1,110 @@
+import hashlib
+import io
+import zipfile
+
+import pytest
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated import common_pb2
+
+from hybridlm import SamplingParams
+from tests.server.support import LISTING, MARKER, QUESTIONS, status
+
+PROMPT = LISTING + QUESTIONS[2]
+
+
+def generate(server, params=(), **fields):
+    return list(server.vllm.Generate(pb.GenerateRequest(sampling_params=dict(params), **fields)))
+
+
+def test_zeros_mean_unset_and_chunks_add_up(server, llm):
+    params = {"temperature": 3, "seed": 5, "max_tokens": 9, "ignore_eos": True, "logprobs": 2}
+    [local] = llm.generate(PROMPT, SamplingParams(**params), use_tqdm=False)
+    wanted = local.outputs[0]
+    zeros = {"top_p": 0, "repetition_penalty": 0, "n": 0}
+    *chunks, last = generate(server, params | zeros, tokenized={"input_ids": local.prompt_token_ids}, stream=True)
+    assert [token for each in chunks for token in each.chunk.token_ids] == list(last.complete.output_ids)
+    assert (list(last.complete.output_ids), last.complete.finish_reason) == (wanted.token_ids, "length")
+    assert (last.complete.prompt_tokens, last.complete.completion_tokens) == (len(local.prompt_token_ids), 9)
+
+    [whole] = generate(server, params, text=PROMPT)
+    assert whole.complete.cached_tokens == len(local.prompt_token_ids) - 1
+    logprobs = whole.complete.output_logprobs
+    streamed = [value for each in chunks for value in each.chunk.output_logprobs.token_logprobs]
+    sampled = [entries[token].logprob for token, entries in zip(wanted.token_ids, wanted.logprobs, strict=True)]
+    assert streamed == pytest.approx(sampled, abs=1e-3)
+    assert list(logprobs.token_logprobs) == pytest.approx(sampled, abs=1e-3)
+    for top, entries in zip(logprobs.top_logprobs, wanted.logprobs, strict=True):
+        assert [entries[token].rank for token in top.token_ids] == [1, 2]
+
+
+def test_each_of_n_completes_and_says_what_stopped_it(server):
+    responses = generate(server, {"temperature": 0, "n": 2, "stop": ["hit"]}, text=PROMPT)
+    assert [(each.complete.index, each.complete.matched_stop_str) for each in responses] == [(0, "hit"), (1, "hit")]
+    [response] = generate(server, {"logit_bias": {0: 100}, "stop_token_ids": [0]}, text=PROMPT)
+    assert (response.complete.WhichOneof("matched_stop"), list(response.complete.output_ids)) == (
+        "matched_token_id",
+        [0],
+    )
+
+
+def test_a_marker_in_token_ids_hits_until_a_flush(server, llm):
+    def cached(question):
+        ids = llm.get_tokenizer().encode(LISTING + MARKER + question)
+        return generate(server, {"temperature": 0}, tokenized={"input_ids": ids})[0].complete.cached_tokens
+
+    assert [cached(question) for question in QUESTIONS[:2]] == [0, len(llm.get_tokenizer().encode(LISTING))]
+    assert server.vllm.FlushCache(common_pb2.FlushCacheRequest()).success
+    assert cached(QUESTIONS[1]) == 0
+
+
+def test_abort_and_load(server):
+    call = server.vllm.Generate(
+        pb.GenerateRequest(request_id="a", text=PROMPT, sampling_params={"ignore_eos": True}, stream=True)
+    )
+    next(call)
+    [load] = server.vllm.GetLoads(pb.GetLoadsRequest()).loads
+    assert (load.num_running_reqs, load.num_waiting_reqs, load.token_usage > 0) == (1, 0, True)
+    server.vllm.Abort(pb.AbortRequest(request_ids=["a"]))
+    assert list(call)[-1].complete.finish_reason == "abort"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("prompt_logprobs", 0),
+        ("truncate_prompt_tokens", 5),
+        ("grammar_from_first_token", True),
+        ("json_schema", "{}"),
+        ("regex", "a"),
+        ("grammar", "a"),
+        ("structural_tag", "a"),
+        ("json_object", True),
+        ("choice", {"choices": ["a"]}),
+        ("logprobs", -1),
+        ("kv_transfer_params", {"remote_port": 1}),
+        ("kv_transfer_params_json", "{}"),
+        ("mm_inputs", {"im_token_id": 1}),
+        ("extra_mm_inputs", [{}]),
+        ("media_refs", {"items": [{}]}),
+        ("data_parallel_rank", 1),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(server, name, value):
+    is_setting = name in pb.SamplingParams.DESCRIPTOR.fields_by_name
+    with status("INVALID_ARGUMENT", name):
+        generate(server, text="a", **({"params": {name: value}} if is_setting else {name: value}))
+
+
+def test_calls_that_we_lack_are_unimplemented(server):
+    with status("UNIMPLEMENTED", "Embed"):
+        server.vllm.Embed(pb.EmbedRequest())
+    with status("UNIMPLEMENTED", "SubscribeKvEvents"):
+        list(server.vllm.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest()))
+
+
+def test_a_gateway_on_another_machine_gets_the_tokenizer(server):
+    chunks = list(server.vllm.GetTokenizer(common_pb2.GetTokenizerRequest()))
+    archive = b"".join(chunk.data for chunk in chunks)
+    assert chunks[-1].sha256 == hashlib.sha256(archive).hexdigest()
+    names = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    assert zipfile.ZipFile(io.BytesIO(archive)).namelist() == names
