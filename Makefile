@@ -28,7 +28,7 @@ demo: .venv/.installed
 	.venv/bin/hybridlm demo
 
 test: $(DEV)/.installed
-	$(DEV)/bin/pytest -n 2 --dist loadfile
+	$(DEV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-kernels: $(DEV)/.installed
 	$(DEV)/bin/pytest -n 2 tests/kernels

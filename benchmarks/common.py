@@ -6,6 +6,8 @@ import os
 import platform
 import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from hybridlm import LLM, RequestOutput
 from hybridlm.runner.device import find_device
 from serving.flags import add_engine_flags, engine_options
 
+TOKEN_IDS = (20, 250)  # ordinary tokens in any vocabulary
+
 
 def add_common_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--model", default="0.8B", help=f"{', '.join(SHAPES)} for random weights, or any model")
@@ -25,12 +29,19 @@ def add_common_flags(parser: ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
-def open_engine(arguments: Namespace, **overrides: Any) -> LLM:
-    options = engine_options(arguments) | overrides
+@contextmanager
+def model_options(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    """The keywords of `LLM`. A shape's folder lasts as long as the block."""
+    options = engine_options(arguments)
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model in SHAPES:
             options |= {"model": write_config(arguments.model, Path(folder)), "load_format": "dummy"}
-        return LLM(**options)
+        yield options
+
+
+def open_engine(arguments: Namespace, **overrides: Any) -> LLM:
+    with model_options(arguments) as options:
+        return LLM(**options | overrides)
 
 
 def check_agreement(first: list[RequestOutput], second: list[RequestOutput], arguments: Namespace) -> None:

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.common import add_common_flags, check_agreement, hardware, open_engine, write_report
+from benchmarks.common import TOKEN_IDS, add_common_flags, check_agreement, hardware, open_engine, write_report
 from hybridlm import SamplingParams
 from serving.demo import measure_cold
-
-_TOKEN_IDS = (20, 250)  # ordinary tokens in any vocabulary
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rng = np.random.default_rng(0)
     shared = [
         {"prompt_token_ids": listing + question}
-        for listing in rng.integers(*_TOKEN_IDS, (arguments.listings, arguments.listing_tokens)).tolist()
-        for question in rng.integers(*_TOKEN_IDS, (arguments.questions, arguments.question_tokens)).tolist()
+        for listing in rng.integers(*TOKEN_IDS, (arguments.listings, arguments.listing_tokens)).tolist()
+        for question in rng.integers(*TOKEN_IDS, (arguments.questions, arguments.question_tokens)).tolist()
     ]
     apart = [{**prompt, "cache_salt": str(index)} for index, prompt in enumerate(shared)]
     params = SamplingParams(temperature=0, max_tokens=arguments.new_tokens, ignore_eos=True, logprobs=0)

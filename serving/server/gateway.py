@@ -36,6 +36,10 @@ class Gateway:
         self._peers: frozenset[str] = frozenset()
         self._peers_read_at = 0.0
 
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
     def admits(self, context: ServicerContext) -> bool:
         """With an API key, that port serves only connections that the gateway's process holds."""
         if self._settings.api_key is None:
@@ -74,7 +78,7 @@ class Gateway:
                 self._process.terminate()
 
     async def stop(self, patience: float) -> None:
-        """Give a draining gateway `patience` seconds to pass on the last answers, then kill it."""
+        """Give a draining gateway `patience` seconds to pass on the last errors, then kill it."""
         if self._process is None:
             return
         with suppress(TimeoutError):

@@ -129,7 +129,8 @@ class Server:
         self._gateway.start_draining()
         await self._publish_health()
         deadline = time.monotonic() + self._settings.shutdown_timeout
-        while self._dispatcher.num_open_requests and time.monotonic() < deadline:
+        # The gateway exits once it has passed on its last answer.
+        while (self._dispatcher.num_open_requests or self._gateway.running) and time.monotonic() < deadline:
             if self._signals > 1 or self._engine.failure:
                 break
             await asyncio.sleep(_POLL_SECONDS)

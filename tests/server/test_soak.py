@@ -50,7 +50,6 @@ def test_a_soak_gives_right_answers_in_flat_memory(server):
     for start in range(0, REQUESTS, REQUESTS // ROUNDS):
         outcomes += asyncio.run(one_round(server.target, range(start, start + REQUESTS // ROUNDS)))
         resident.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
-    print(outcomes, resident)
     assert set(outcomes) == {"right", "cancelled", "invalid"}
     assert (outcomes.total(), outcomes["cancelled"] > 450) == (REQUESTS, True)
     assert server.client.stats().compilations == before.compilations
