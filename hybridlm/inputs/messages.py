@@ -67,7 +67,7 @@ def join_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 def _is_image(part: dict[Any, Any]) -> bool:
     kind = part.get("type")
-    return any(key in part for key in _IMAGE_TYPES) if kind is None else isinstance(kind, str) and kind in _IMAGE_TYPES
+    return any(part.get(key) is not None for key in _IMAGE_TYPES) if kind is None else kind in _IMAGE_TYPES
 
 
 def _content_part(part: Any, name: str) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def read_file(source: object, *, allow_paths: bool) -> bytes:
         raise ValueError("It is a URL, and URLs are never fetched. Send the image itself, as bytes or a data URL.")
     if not allow_paths:
         raise ValueError("It names a path, and this server opens none. Send the image itself, as bytes or a data URL.")
-    return _read_path(Path(os.path.expanduser(source)))
+    return _read_path(Path(os.path.expanduser(os.fsdecode(source))))
 
 
 def open_header(data: bytes) -> Image.Image:
