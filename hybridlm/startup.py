@@ -13,7 +13,7 @@ from hybridlm.models.weights import load_weights, randomize_weights
 from hybridlm.options import Options
 from hybridlm.request import RequestRules
 from hybridlm.request_factory import RequestFactory
-from hybridlm.runner.device import enable_compilation_cache, find_device
+from hybridlm.runner.device import enable_compilation_cache, find_device, release_freed_memory
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.saved_cache import CacheSaver
@@ -75,6 +75,7 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision)
     if not options.enforce_eager:
         runner.warm_up()
+        release_freed_memory()
     loop = Loop(runner, limits)
     saver = CacheSaver(loop, model, tower, caching=options.enable_prefix_caching)
     return EngineParts(loop, factory, saver, checkpoint, rules, limits, model.dtype.name)

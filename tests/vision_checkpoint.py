@@ -10,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
+from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
 
 _DEMO = Path(__file__).parents[1] / "hybridlm" / "demo_model"
 # Those of the demo model, whose tokenizer this checkpoint has.
@@ -38,13 +38,13 @@ def tiny_vision_config():
         "video_token_id": VIDEO_PAD,
         "vision_start_token_id": VISION_START,
         "vision_end_token_id": VISION_END,
-        "vision_config": vision_config(depth=2, width=48, mlp_width=80, heads=2, out_size=64, positions=36),
+        "vision_config": _tower_config(depth=2, width=48, mlp_width=80, heads=2, out_size=64, positions=36),
     }
 
 
 def released_vision_config(size):
     sizes = {"0.8B": (12, 768, 3072, 12, 1024), "9B": (27, 1152, 4304, 16, 4096)}[size]
-    return vision_config(*sizes, positions=2304)
+    return released_config(size) | {"vision_config": _tower_config(*sizes, positions=2304)}
 
 
 def released_preprocessor():
@@ -52,7 +52,7 @@ def released_preprocessor():
     return PREPROCESSOR | {"size": size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
-def vision_config(depth, width, mlp_width, heads, out_size, positions):
+def _tower_config(depth, width, mlp_width, heads, out_size, positions):
     return {
         "model_type": "qwen3_5",
         "depth": depth,

@@ -1,7 +1,9 @@
 """The device that JAX offers, what follows from it, and the two process-wide settings that the engine makes."""
 
+import ctypes
 import logging
 import os
+import platform
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -65,3 +67,9 @@ def enable_compilation_cache() -> None:
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX looks for the folder once, at its first compilation
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def release_freed_memory() -> None:
+    """glibc holds on to what the compiler's threads have freed, which is some hundred MiB after a warm-up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -48,12 +48,11 @@ class TowerPrograms:
 
     @property
     def workspace_bytes(self) -> int:
-        """A bound on what encoding holds: the largest image's patches, residual stream and attention operands, each
-        with a copy, and one chunk's scores and activations."""
+        """A bound on the largest image's patches, residual stream and attention operands, and on one chunk's work."""
         config, per_token = self._config, self._config.patch.per_token
         patches, chunk = self.buckets[-1] * per_token, min(self._chunk, self.buckets[-1]) * per_token
-        per_patch = 4 * config.patch.values + 2 * config.width * (4 + 3 * self._dtype.itemsize)
-        per_chunk_patch = 3 * config.heads * chunk + 2 * config.mlp_width + 8 * config.width + 2 * config.patch.values
+        per_patch = 4 * config.patch.values + config.width * (4 + 3 * self._dtype.itemsize)
+        per_chunk_patch = 2 * config.heads * chunk + 2 * config.mlp_width + 8 * config.width + 2 * config.patch.values
         return patches * per_patch + 4 * chunk * per_chunk_patch
 
     def define(self, program: ProgramId, pool: jax.ShapeDtypeStruct) -> Definition:

@@ -4,6 +4,12 @@ import jax
 import numpy as np
 
 from hybridlm import SamplingParams
+from hybridlm.inputs.images.settings import read_settings
+from hybridlm.layers.vision import VisionTower
+from hybridlm.models import qwen3_5
+from hybridlm.models.decoder import Decoder
+from hybridlm.models.vision import Vision
+from tests.vision_checkpoint import released_preprocessor, released_vision_config
 
 VOCAB_SIZE = 256
 POISON = 99
@@ -18,6 +24,15 @@ LIMITS = {
     "num_snapshot_slots": 8,
     "max_logprobs": VOCAB_SIZE,
 }
+
+
+def released_shapes(size, dtype):
+    """A decoder and its vision tower, with no weights."""
+    config = released_vision_config(size)
+    model = Decoder(qwen3_5.decoder_config(config), dtype)
+    tower = VisionTower(qwen3_5.tower_config(config, model.config.hidden_size), dtype)
+    ids = {"token_id": 248_056, "video_token_id": 248_057}
+    return model, Vision(tower, read_settings(released_preprocessor(), {}, tower.config.patch, **ids, max_per_prompt=1))
 
 
 def greedy(max_tokens=3, **settings):

@@ -16,8 +16,9 @@ from hybridlm.options import Options
 from hybridlm.runner.device import Device
 from hybridlm.runner.programs import pool_sizes
 from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
+from hybridlm.runner.tower_programs import TowerPrograms
 from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
-from tests.engine.support import LIMITS, generate, greedy, logprob_table
+from tests.engine.support import LIMITS, generate, greedy, logprob_table, released_shapes
 from tests.prompts import tokens
 
 GIB = 1 << 30
@@ -148,6 +149,8 @@ def test_a_missing_model_is_named(tmp_path):
         ({"mamba_state_cache_interval": -1}, "mamba_state_cache_interval"),
         ({"linear_replayssm_cache_len": 65}, "linear_replayssm_cache_len"),
         ({"limit_mm_per_prompt": {"image": -1}}, "limit_mm_per_prompt"),
+        ({"limit_mm_per_prompt": {"images": 0}}, "Did you mean image"),
+        ({"mm_processor_kwargs": 5}, "mm_processor_kwargs"),
         ({"enable_lora": True}, "enable_lora=True is not supported"),
         ({"speculative_config": {"method": "mtp"}}, "speculative_config"),
         ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
@@ -190,6 +193,24 @@ def test_open_sizes_shrink_around_what_a_gpu_must_hold(gib, given):
     workspace = workspace_bytes(model.config, limits.max_num_batched_tokens, limits.max_num_seqs)
     assert size_in_bytes(model) + pool_bytes(model, pool_sizes(limits)) + workspace < 0.9 * gib * GIB
     assert min(limits.max_num_seqs, limits.num_snapshot_slots) >= 4
+
+
+@pytest.mark.parametrize(("gib", "longest"), [(28, 4096), (44, 100_000), (79, 262_144)])
+def test_the_vision_tower_its_workspace_and_its_embeddings_are_counted(gib, longest):
+    model, vision = released_shapes("9B", "bfloat16")
+    options = Options(model="any", max_model_len=longest, max_num_seqs=8, max_num_batched_tokens=2048)
+    limits = fit_limits(options, model, Device("gpu", True, gib * GIB, gib * GIB), vision)
+    total = size_in_bytes([model, vision.tower]) + pool_bytes(model, pool_sizes(limits))
+    total += workspace_bytes(model.config, 2048, 8) + TowerPrograms(vision, longest, on_gpu=True).workspace_bytes
+    total += limits.embedding_rows * model.config.hidden_size * 2
+    assert (0.9 * gib - 0.03) * GIB < total < 0.9 * gib * GIB  # the rest is the page table and the sampler's tables
+    assert limits.embedding_rows == max(longest, 4 * 2048)
+
+
+def test_a_gpu_too_small_for_the_vision_tower_is_told_how_to_do_without():
+    model, vision = released_shapes("9B", "bfloat16")
+    with pytest.raises(ValueError, match=r"too large.*limit_mm_per_prompt=\{'image': 0\}"):
+        fit_limits(Options(model="any"), model, Device("gpu", True, 21 * GIB, 21 * GIB), vision)
 
 
 def test_vllm_keywords_that_ask_for_nothing_are_accepted():

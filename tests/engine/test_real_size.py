@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests.checkpoints import released_config
 from tests.vision_checkpoint import released_preprocessor, released_vision_config, write_vision_checkpoint
 
 PROGRAM = """
@@ -26,7 +25,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_it_loads_and_generates_in_under_6_gib_on_a_cpu(tmp_path):
-    config = released_config("0.8B") | {"vision_config": released_vision_config("0.8B")}
+    config = released_vision_config("0.8B")
     write_vision_checkpoint(tmp_path / "model", config, preprocessor=released_preprocessor(), shards=1)
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(tmp_path)}
     peak_kib = subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path / "model"], env=environment)

@@ -4,11 +4,6 @@ import re
 
 import jax
 
-from hybridlm.inputs.images.settings import read_settings
-from hybridlm.layers.vision import VisionTower
-from hybridlm.models import qwen3_5
-from hybridlm.models.decoder import Decoder
-from hybridlm.models.vision import Vision
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.definition import ProgramId
@@ -16,22 +11,16 @@ from hybridlm.runner.device import Device
 from hybridlm.runner.programs import Programs
 from hybridlm.runner.sizing import fit_limits, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
-from tests.checkpoints import released_config
+from tests.engine.support import released_shapes
 from tests.gpu_compile.harness import TARGETS, compile_for
-from tests.vision_checkpoint import released_preprocessor, released_vision_config
 
 _TRANSFERS = (ProgramId("settle", 1), ProgramId("write_slot", 1), ProgramId("write_pages", 256))
 
 
 def _engine_programs(gpu, size, replay=False):
     """With the vision tower, as the released checkpoints have it."""
-    config = released_config(size) | {"vision_config": released_vision_config(size)}
-    model = Decoder(qwen3_5.decoder_config(config), "bfloat16")
-    tower = VisionTower(qwen3_5.tower_config(config, model.config.hidden_size), "bfloat16")
-    settings = read_settings(
-        released_preprocessor(), {}, tower.config.patch, token_id=0, video_token_id=1, max_per_prompt=1
-    )
-    vision, memory_bytes = Vision(tower, settings), TARGETS[gpu].memory_gb * 10**9
+    model, vision = released_shapes(size, "bfloat16")
+    memory_bytes = TARGETS[gpu].memory_gb * 10**9
     options = Options(model=size, enable_linear_replayssm=replay)
     limits = fit_limits(options, model, Device(gpu, True, memory_bytes, memory_bytes), vision)
     return (
