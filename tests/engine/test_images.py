@@ -12,6 +12,7 @@ import pytest
 from benchmarks import photos as photos_benchmark
 from hybridlm import LLM
 from hybridlm.inputs import PreprocessedImage
+from hybridlm.layers.rotary import interleaved_axes
 from hybridlm.options import Options
 from hybridlm.scheduler import Scheduler
 from hybridlm.startup import start
@@ -139,6 +140,10 @@ def test_images_larger_than_the_budget_are_prefilled_across_steps_and_encoded_on
     run(llm, name)
     assert llm.stats().steps == -(-len(RECORDED[f"{name}.prompt"]) // budget) + 7
     assert llm.stats().images_encoded == len(images_of(name))
+
+
+def test_time_takes_the_frequencies_that_height_and_width_leave():
+    assert interleaved_axes(8, (5, 2, 1)).tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
 
 
 def test_a_chat_and_its_next_turn(fresh):
