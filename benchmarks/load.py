@@ -34,6 +34,8 @@ from hybridlm import LLM, RequestOutput, SamplingParams
 from serving.client import Client
 from serving.flags import as_flags
 
+type Job = tuple[Any, SamplingParams]
+
 
 @dataclass
 class Timeline:
@@ -47,13 +49,13 @@ class Timeline:
         self.results = [output]
 
 
-def run_in_process(llm: LLM, prompts: list[Any], params: SamplingParams, clients: int) -> list[Timeline]:
+def run_in_process(llm: LLM, jobs: list[Job], clients: int) -> list[Timeline]:
     llm.reset_prefix_cache()
-    unsent, timelines, free = deque(prompts), list[Timeline](), clients
+    unsent, timelines, free = deque(jobs), list[Timeline](), clients
     while unsent or llm.engine.has_unfinished_requests():
         while unsent and free:
             timelines.append(Timeline())
-            llm.engine.add_request(str(len(timelines) - 1), unsent.popleft(), params)
+            llm.engine.add_request(str(len(timelines) - 1), *unsent.popleft())
             free -= 1
         for output in llm.engine.step():
             timelines[int(output.request_id)].note(output)
@@ -61,16 +63,16 @@ def run_in_process(llm: LLM, prompts: list[Any], params: SamplingParams, clients
     return timelines
 
 
-def run_over_grpc(client: Client, prompts: list[Any], params: SamplingParams, clients: int) -> list[Timeline]:
-    def send(prompt: Any) -> Timeline:
+def run_over_grpc(client: Client, jobs: list[Job], clients: int) -> list[Timeline]:
+    def send(job: Job) -> Timeline:
         timeline = Timeline()
-        for output in client.stream(prompt, params):
+        for output in client.stream(*job):
             timeline.note(output)
         return timeline
 
     client.reset_prefix_cache()
     with ThreadPoolExecutor(clients) as threads:
-        return list(threads.map(send, prompts))
+        return list(threads.map(send, jobs))
 
 
 @contextmanager
@@ -114,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--listings", type=int, default=2)
     parser.add_argument("--listing-tokens", type=int, default=200)
     parser.add_argument("--question-tokens", type=int, default=24)
-    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--new-tokens", type=int, default=32, help="on average")
     add_common_flags(parser)
     arguments = parser.parse_args(argv)
     # Sizes that are fitted to free memory would differ between the two engines.
@@ -130,8 +132,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         {"prompt_token_ids": listings[index % len(listings)] + question, "checkpoint_positions": [len(listings[0])]}
         for index, question in enumerate(questions)
     ]
-    params = SamplingParams(temperature=0, max_tokens=arguments.new_tokens, ignore_eos=True, logprobs=0)
-    load = (prompts, params, arguments.clients)
+    # Answers of one length would keep the clients in step.
+    lengths = rng.integers(arguments.new_tokens // 2, arguments.new_tokens * 3 // 2 + 1, arguments.requests)
+    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, logprobs=0) for length in lengths]
+    load = (list(zip(prompts, params, strict=True)), arguments.clients)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the two engines share one card
     llm = open_engine(arguments)
     with open_server(arguments) as client:

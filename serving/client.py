@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self
 
 import grpc
+from tqdm.auto import tqdm
 
 from hybridlm import CompletionOutput, RequestOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
@@ -51,17 +52,24 @@ class Client:
         self._channel.close()
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """The prompts go as one group, so each shared prefix is computed once."""
-        return self._run(build_each(as_prompts(prompts), sampling_params, prompt_request))
+        return self._run(build_each(as_prompts(prompts), sampling_params, prompt_request), use_tqdm)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: ParamsPerPrompt = None, **options: Any
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Any,
     ) -> list[RequestOutput]:
         """`options` are those of `LLM.chat`, except `chat_template`."""
         conversations = as_conversations(messages)
-        return self._run(build_each(conversations, sampling_params, lambda *each: chat_request(*each, **options)))
+        return self._run(
+            build_each(conversations, sampling_params, lambda *each: chat_request(*each, **options)), use_tqdm
+        )
 
     def stream(
         self,
@@ -95,9 +103,10 @@ class Client:
     def reset_prefix_cache(self) -> None:
         self._stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), **self._call_options)
 
-    def _run(self, requests: list[pb.GenerateRequest]) -> list[RequestOutput]:
-        answers = {answer.index: answer for answer in self._answers(requests)} if requests else {}
-        return [answers[index].output() for index in range(len(requests))]
+    def _run(self, requests: list[pb.GenerateRequest], use_tqdm: bool) -> list[RequestOutput]:
+        finished = (answer for answer in self._answers(requests) if answer.finished) if requests else ()
+        progress = tqdm(finished, total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+        return [answer.output() for answer in sorted(progress, key=lambda answer: answer.index)]
 
     def _answers(self, requests: list[pb.GenerateRequest]) -> Generator["_Answer"]:
         answers = [_Answer(index, request) for index, request in enumerate(requests)]
@@ -125,6 +134,10 @@ class _Answer:
             each: CompletionOutput(each, "", [], 0.0, [] if params.HasField("logprobs") else None, None, None)
             for each in range(params.n)
         }
+
+    @property
+    def finished(self) -> bool:
+        return self._last.finished
 
     def add(self, response: pb.GenerateResponse) -> None:
         self._prompt_token_ids += response.prompt_token_ids

@@ -14,6 +14,7 @@ from hybridlm.outputs import Logprob
 from serving.proto import hybridlm_pb2 as pb
 
 _FINISH_REASONS = (None, "stop", "length", "abort", "error")
+_TEXT_FIELDS = ("role", "reasoning_content", "tool_call_id", "name")
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -40,7 +41,10 @@ def chat_request(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     cache_salt: str | None = None,
+    **others: None,
 ) -> pb.GenerateRequest:
+    for name in (name for name, value in others.items() if value is not None):
+        raise ValueError(f"The argument {name} is not supported by the server.")
     request = _request(params, cache_salt)
     chat = pb.Chat(
         messages=[_chat_message(message, index) for index, message in enumerate(messages)],
@@ -75,15 +79,22 @@ def _request(params: SamplingParams | None, cache_salt: str | None) -> pb.Genera
     }
     if "seed" in settings:
         settings["seed"] %= 2**64  # as the engine takes it
+    for name in settings.keys() & {"max_tokens", "min_tokens", "top_k"}:
+        settings[name] = min(settings[name], 2**31 - 1)  # as good as no limit
     message = pb.SamplingParams(**settings)
     return pb.GenerateRequest(sampling_params=message, cache_salt=cache_salt, return_prompt_token_ids=True)
 
 
 def _chat_message(given: Any, index: int) -> pb.ChatMessage:
     fields = prepare_message(given.model_dump() if hasattr(given, "model_dump") else given, index)
-    message = pb.ChatMessage(
-        **{name: fields.get(name) for name in ("role", "reasoning_content", "tool_call_id", "name")}
-    )
+    for alias in fields.keys() & {"thinking", "reasoning"}:  # transformers takes these too
+        fields.setdefault("reasoning_content", fields.pop(alias))
+    for name, value in fields.items():
+        if name in _TEXT_FIELDS and not isinstance(value, str):
+            raise ValueError(f"The {name} of messages[{index}] must be a string.")
+        if value and name not in (*_TEXT_FIELDS, "content", "tool_calls"):
+            raise ValueError(f"messages[{index}] has the key {name!r}, which the server's protocol cannot carry.")
+    message = pb.ChatMessage(**{name: fields.get(name) for name in _TEXT_FIELDS})
     if isinstance(fields["content"], str):
         message.content = fields["content"]
     else:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+
+from grpc import StatusCode
 
 from hybridlm import CompletionOutput
 from hybridlm.request import Request
@@ -11,22 +13,36 @@ from serving.server.errors import Refusal
 from serving.server.progress import Update
 
 _MAX_JOINED_TOKENS = 1024  # keeps a response with log-probabilities under the 4 MiB that clients take by default
+_MAX_UNREAD_BYTES = 64 << 20
+_DELTA_BYTES, _LOGPROB_BYTES = 400, 130  # about what the Python objects take
 
 
 class Call:
-    """The engine never waits for a reader. What a slow one has not read waits here, which is its answer at most."""
+    """The engine never waits for a reader. What a slow one has not read waits here, up to a limit."""
 
-    def __init__(self, request_ids: list[str]) -> None:
+    def __init__(self, request_ids: list[str], abort: Callable[[list[Request]], None]) -> None:
         self.request_ids = request_ids
         self.requests: list[Request] = []
         """Empty until all are tokenized. Only their prompts and settings may be read outside the engine's thread."""
         self.aborted_early: set[str] = set()
         self.num_unfinished = len(request_ids)
+        self.abandoned = False
+        self._abort = abort
         self._unread: deque[Update] = deque()
+        self._unread_bytes = 0
         self._failure: Refusal | None = None
         self._news = asyncio.Event()
 
     def receive(self, update: Update) -> None:
+        if self._failure is not None:
+            return
+        self._unread_bytes += _size(update)
+        if self._unread_bytes > _MAX_UNREAD_BYTES:
+            self._unread.clear()
+            self._abort(self.requests)
+            behind = f"The client reads too slowly: over {_MAX_UNREAD_BYTES >> 20} MiB of its answer piled up."
+            self.fail(Refusal(StatusCode.RESOURCE_EXHAUSTED, behind))
+            return
         self._unread.append(update)
         self.num_unfinished -= update.finished
         self._news.set()
@@ -49,15 +65,23 @@ class Call:
 
     def _take_joined(self) -> list[Update]:
         if len(self._unread) == 1:
-            return [self._unread.popleft()]
+            return [self._take()]
         last: dict[int, Update] = {}
         joined: dict[int, dict[int, CompletionOutput]] = {}
         tokens = 0
         while self._unread and tokens < _MAX_JOINED_TOKENS:
-            update = self._unread.popleft()
+            update = self._take()
             last[update.index] = update
             join_deltas(joined.setdefault(update.index, {}), update.deltas)
             tokens += len(update.deltas)
         for index, update in last.items():
             update.deltas = list(joined[index].values())
         return list(last.values())
+
+    def _take(self) -> Update:
+        self._unread_bytes -= _size(self._unread[0])
+        return self._unread.popleft()
+
+
+def _size(update: Update) -> int:
+    return sum(_DELTA_BYTES + _LOGPROB_BYTES * sum(map(len, delta.logprobs or ())) for delta in update.deltas)

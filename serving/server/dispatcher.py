@@ -75,19 +75,20 @@ class Dispatcher:
     async def open(self, submissions: Sequence[Submission], message_bytes: int) -> AsyncIterator[Call]:
         """Queue requests together. Leaving the block, in any way, frees them and their room in the queue."""
         arrived_at = time.monotonic()
-        call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions])
+        call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions], self.engine.abort)
         num_sequences = sum(submission.num_sequences for submission in submissions)
         self._check_admission(call.request_ids, num_sequences)
         self._num_sequences += num_sequences
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
             threads = self._long_prompts if message_bytes > _LONG_MESSAGE_BYTES else self._short_prompts
-            build = partial(_build, self.parts.factory, submissions, call.request_ids)
+            build = partial(_build, self.parts.factory, submissions, call)
             call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))
             self.engine.submit(call.requests, call.receive, arrived_at)
             self.abort(call.aborted_early)
             yield call
         finally:
+            call.abandoned = True
             self._num_sequences -= num_sequences
             for request_id in call.request_ids:
                 del self._open[request_id]
@@ -162,9 +163,11 @@ class Dispatcher:
         return work.result()
 
 
-def _build(factory: RequestFactory, submissions: Sequence[Submission], request_ids: list[str]) -> list[Request]:
+def _build(factory: RequestFactory, submissions: Sequence[Submission], call: Call) -> list[Request]:
     requests = []
-    for index, (submission, request_id) in enumerate(zip(submissions, request_ids, strict=True)):
+    for index, (submission, request_id) in enumerate(zip(submissions, call.request_ids, strict=True)):
+        if call.abandoned:
+            break
         try:
             requests.append(submission.build(factory, request_id))
         except ValueError as error:

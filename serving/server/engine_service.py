@@ -18,6 +18,8 @@ from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.errors import invalid
 from serving.server.fields import sampling_params, set_fields, token_ids
 
+_MAX_JSON_LENGTH = 1 << 20  # parsing it holds the interpreter's lock
+
 
 class EngineService(EngineServicer):
     def __init__(self, dispatcher: Dispatcher, served_model_name: str, options: Options) -> None:
@@ -131,6 +133,8 @@ def _tool_call(call: pb.ToolCall) -> dict[str, Any]:
 
 
 def _json(name: str, text: str) -> Any:
+    if len(text) > _MAX_JSON_LENGTH:
+        raise ValueError(f"{name} is too long: it has over {_MAX_JSON_LENGTH} characters.")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

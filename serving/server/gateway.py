@@ -104,6 +104,7 @@ class Gateway:
             "tool-call-parser": settings.tool_call_parser,
             "max-payload-size": settings.max_message_bytes,
             "mm-allowed-media-domains": "none.invalid",  # no such host can exist, so it fetches no URL for a client
+            "shutdown-grace-period-secs": int(settings.shutdown_timeout) + 1,
             "worker-startup-check-interval": 1,
             "health-check-interval-secs": 2,
             "log-level": "error",

@@ -180,7 +180,7 @@ def _start_engine(options: Options, settings: Settings) -> EngineParts:
 
 def _report_death(error: BaseException, *, started: bool) -> int:
     if isinstance(error, ValueError) and not started:
-        logger.error("error: %s", error)
+        logger.error("%s", error)
         return 2
     logger.critical("The engine died.", exc_info=error)
     return 1

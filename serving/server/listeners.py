@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext
 
 from serving.server.errors import Refusal, invalid
 from serving.server.metrics import RequestMetrics
+from serving.server.parsing import parse
 from serving.server.settings import Settings
 
 type Gate = Callable[[ServicerContext], bool]
@@ -53,7 +53,7 @@ def listen(server: grpc.aio.Server, settings: Settings) -> int:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    """Wraps each handler of the two services. A caller is checked before its message is parsed."""
+    """Wraps each handler of the two services. A caller is checked before its message is read."""
 
     def __init__(self, gate: Gate, metrics: RequestMetrics) -> None:
         self._gate = gate
@@ -66,23 +66,27 @@ class _Guard(grpc.aio.ServerInterceptor):
         if handler is None or details.method.startswith(_OPEN_TO_ALL):
             return handler
 
-        async def guarded(raw: bytes, context: ServicerContext) -> Any:
+        async def guarded(_: object, context: ServicerContext) -> Any:
             try:
-                return await self._handle(handler, details.method, raw, context)
+                return await self._handle(handler, details.method, context)
             except Refusal as refusal:
-                self._metrics.refused.labels(self._metrics.model, refusal.code.name).inc()
-                await context.abort(refusal.code, refusal.details)
+                code, cause = refusal.code, refusal.details
+                # The frames hold the message, in a cycle that the collector may not reach for a long time.
+                refusal.__traceback__ = refusal.__context__ = None
+            self._metrics.refused.labels(self._metrics.model, code.name).inc()
+            return await context.abort(code, cause)
 
-        wrap = grpc.unary_stream_rpc_method_handler if handler.unary_stream else grpc.unary_unary_rpc_method_handler
+        # As a stream of one, the message is read only when we ask for it.
+        wrap = grpc.stream_stream_rpc_method_handler if handler.unary_stream else grpc.stream_unary_rpc_method_handler
         return wrap(guarded, response_serializer=handler.response_serializer)
 
-    async def _handle(self, handler: Any, method: str, raw: bytes, context: ServicerContext) -> Any:
+    async def _handle(self, handler: Any, method: str, context: ServicerContext) -> Any:
         if not self._gate(context):
             raise Refusal(grpc.StatusCode.UNAUTHENTICATED, "Send the API key as `authorization: Bearer KEY`.")
-        try:
-            request = handler.request_deserializer(raw)
-        except DecodeError as error:
-            raise invalid(f"The message is not a request of {method}: {error}") from None
+        if not isinstance(raw := await context.read(), bytes):
+            raise invalid("The call has no message.")
+        request = await parse(raw, handler.request_deserializer)
+        del raw
         try:
             return await (handler.unary_stream or handler.unary_unary)(request, context)
         except NotImplementedError:

@@ -48,19 +48,22 @@ class VllmService(VllmEngineServicer):
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
         async with self._dispatcher.open([submission], request.ByteSize()) as call:
-            prompt_tokens = len(call.requests[0].prompt.token_ids)
+            counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
             async for update in call.updates():
                 join_deltas(so_far, update.deltas)
+                counts["cached_tokens"] = update.num_cached_tokens
                 for delta in update.deltas:
                     if delta.finish_reason == "error":  # a gateway would show the broken answer as a good one
                         raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
-                    whole = so_far[delta.index]
-                    counts = {"prompt_tokens": prompt_tokens, "cached_tokens": update.num_cached_tokens}
                     if request.stream and delta.token_ids:
                         await context.write(pb.GenerateResponse(chunk=_chunk(delta, num_top, counts)))
-                    if delta.finish_reason is not None:
-                        logprobs = None if request.stream else _logprobs(whole, num_top)
-                        await context.write(pb.GenerateResponse(complete=_complete(whole, logprobs, counts)))
+                    if request.stream and delta.finish_reason is not None:
+                        await context.write(
+                            pb.GenerateResponse(complete=_complete(so_far.pop(delta.index), None, counts))
+                        )
+            # The gateway numbers whole answers as they arrive, so the shortest must not come first.
+            for _, whole in sorted(so_far.items()):
+                await context.write(pb.GenerateResponse(complete=_complete(whole, _logprobs(whole, num_top), counts)))
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         self._dispatcher.abort(request.request_ids)
@@ -136,6 +139,11 @@ def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFact
     fields = set_fields(message, _REQUEST_FIELDS)
     if message.data_parallel_rank:
         raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
+    if constraint := message.sampling_params.WhichOneof("constraint"):
+        raise ValueError(
+            f"Structured outputs ({constraint}) are not supported. Through a gateway, response_format and a "
+            "tool_choice that forces a call ask for them."
+        )
     # proto3 leaves a zero out, so a zero top_p, repetition_penalty or n gets its default.
     settings = {"skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
     settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids

@@ -152,6 +152,15 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children()
 
+    def listeners(self):
+        """Its own and the gateway's, as sorted pairs of host and port."""
+        connections = (
+            c for each in (psutil.Process(self.process.pid), *self.children()) for c in each.net_connections()
+        )
+        return sorted(
+            (c.laddr.ip.removeprefix("::ffff:"), c.laddr.port) for c in connections if c.status == psutil.CONN_LISTEN
+        )
+
     def terminate(self):
         self.process.send_signal(signal.SIGTERM)
 

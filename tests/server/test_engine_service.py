@@ -151,6 +151,9 @@ def test_threads_share_a_client(server):
         ({"text": "a", "sampling_params": {"temperature": float("nan")}}, "temperature"),
         ({"text": "a", "sampling_params": {"logprobs": 21}}, "max_logprobs"),
         ({"text": "a", "sampling_params": {"stop": ["x"] * 65}}, "at most 64"),
+        ({"text": "a", "sampling_params": {"stop_token_ids": [1] * 5_000_000}}, "stop_token_ids .* too long"),
+        ({"chat": {"messages": [{}] * 300_000}}, "over 262144 fields, such as messages of Chat"),
+        ({"chat": {"messages": [USER], "tools_json": [" " * 2_000_000]}}, "tools_json is too long"),
         ({"chat": {}}, "empty"),
         ({"chat": {"messages": [{"role": "é" * 9000}]}}, "template failed"),
         ({"chat": {"messages": [USER]}, "checkpoint_positions": [1]}, "marker"),
@@ -170,8 +173,19 @@ def test_a_field_of_a_later_release_and_a_broken_message_are_refused(server):
     request.sampling_params.MergeFromString(b"\xf8\x01\x01")
     with status("INVALID_ARGUMENT", "Field number 31 of SamplingParams"):
         list(server.engine.Generate(request))
-    with status("INVALID_ARGUMENT", "not a request of"):
-        list(server.channel.unary_stream("/hybridlm.v1.Engine/Generate")(b"\xff"))
+    for broken in (b"\xff", b"\xff" * 1_000_000, pb.GenerateRequest(text="a" * 1_000_000).SerializeToString()[:-1]):
+        with status("INVALID_ARGUMENT", "not a valid hybridlm.v1.GenerateRequest"):
+            list(server.channel.unary_stream("/hybridlm.v1.Engine/Generate")(broken))
+
+
+def test_the_client_drops_nothing_that_the_model_would_see(server, llm):
+    messages = [USER, {"role": "assistant", "content": "white", "reasoning": "Look it up.", "refusal": None}]
+    params = SamplingParams(temperature=0, max_tokens=2, top_k=2**40)
+    assert_same(server.client.chat(messages, params, use_tqdm=False)[0], llm.chat(messages, params, use_tqdm=False)[0])
+    with pytest.raises(ValueError, match="'mood'"):
+        server.client.chat([{**USER, "mood": "calm"}])
+    with pytest.raises(ValueError, match="chat_template is not supported"):
+        server.client.chat([USER], chat_template="{{ 1 }}")
 
 
 def test_one_bad_prompt_keeps_its_group_from_running(server):

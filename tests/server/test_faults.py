@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 from smg_grpc_proto import vllm_engine_pb2
 
@@ -29,7 +30,7 @@ def test_a_call_that_ends_is_freed_within_two_steps(server, way):
             message = long_request().SerializeToString().hex()
             client = subprocess.Popen([sys.executable, "-c", READ_FOR_EVER, server.target, message])
         else:
-            call = server.engine.Generate(long_request(), timeout=1 if way == "deadline" else None)
+            call = server.engine.Generate(long_request(), timeout=3 if way == "deadline" else None)
         reached()
         if way == "dropped connection":
             client.kill()
@@ -58,6 +59,32 @@ def test_a_reader_that_stops_delays_nobody_and_misses_nothing(server):
     sampled = [token.entries[0] for delta in deltas for token in delta.logprobs]
     assert [entry.token_id for entry in sampled] == [token for delta in deltas for token in delta.token_ids]
     assert sum(entry.logprob for entry in sampled) == pytest.approx(deltas[-1].cumulative_logprob, abs=1e-3)
+
+
+def test_a_reader_that_falls_too_far_behind_is_cut_off(server):
+    channel = server.new_channel(**{"http2.bdp_probe": 0, "http2.lookahead_bytes": 1024})
+    before = server.client.stats().generated_tokens
+    call = EngineStub(channel).Generate(long_request(max_tokens=200, n=200, logprobs=20))
+    until(
+        lambda: (
+            (stats := server.client.stats()).generated_tokens > before
+            and not stats.kv_tokens_running + stats.waiting_sequences
+        )
+    )
+    assert server.client.stats().generated_tokens - before < 25_000
+    with status("RESOURCE_EXHAUSTED", "reads too slowly"):
+        list(call)
+
+
+def test_refused_messages_do_not_stay_in_memory(server):
+    def refuse(count):
+        for _ in range(count):
+            with status("INVALID_ARGUMENT", "max_model_len"):
+                list(server.engine.Generate(pb.GenerateRequest(text="word " * 1_500_000)))
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    warm = refuse(5)
+    assert refuse(30) - warm < 10 * 7_500_000
 
 
 def test_a_full_queue_refuses_until_there_is_room(server):

@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 
 import openai
-import psutil
 import pytest
 
+from hybridlm import SamplingParams
 from tests.server.support import ANSWERS, EXAMPLE, LISTING, MARKER, QUESTIONS, fetch, until
 
 ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]
@@ -58,12 +58,20 @@ def test_chat_with_reasoning_whole_and_streamed(client):
     assert chunks[-1].usage.prompt_tokens == whole.usage.prompt_tokens
 
 
-def test_completions_with_n_stop_and_logprobs(client):
+def test_n_stop_strings_and_chat_logprobs(client):
     response = client.completions.create(model="shop", prompt=LISTING + QUESTIONS[2], temperature=0, n=2, stop="ite")
     assert [choice.text.strip() for choice in response.choices] == ["wh", "wh"]
     [choice] = chat(client, LISTING + ASKED[2], logprobs=True, top_logprobs=2, **NO_THINKING).choices
     first = choice.logprobs.content[0]
     assert (len(first.top_logprobs), first.top_logprobs[0].logprob) == (2, first.logprob)
+
+
+def test_choices_keep_their_order_whichever_ends_first(client, llm):
+    for seed in range(4):
+        settings = {"temperature": 2, "seed": seed, "n": 4, "max_tokens": 12}
+        choices = client.completions.create(model="shop", prompt="a", **settings).choices
+        [local] = llm.generate("a", SamplingParams(**settings), use_tqdm=False)
+        assert [choice.text[:4] for choice in choices] == [output.text[:4] for output in local.outputs]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -121,10 +129,8 @@ def test_a_closed_stream_frees_its_request(server, client):
 
 
 def test_every_listener_is_on_loopback(server):
-    processes = [psutil.Process(server.process.pid), *server.children()]
-    listeners = [c.laddr for each in processes for c in each.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert len(listeners) == 5  # gRPC, the gateway's way in, HTTP, and the metrics of both
-    assert {address.ip.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
+    # gRPC, the gateway's way in, HTTP, and the metrics of both
+    assert [host for host, _ in server.listeners()] == ["127.0.0.1"] * 5
 
 
 def test_a_gateway_that_dies_comes_back(server, client):

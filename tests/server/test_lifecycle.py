@@ -28,12 +28,15 @@ def has_ended(process):
 
 def test_sigterm_drains_and_the_cache_survives_until_the_engine_dies(launch, tmp_path):
     folder = tmp_path / "cache"
-    first = launch(f"--prefix-cache-dir={folder}", "--http-port=0", "--shutdown-timeout=100", hold_start=True).connect()
+    first = launch(
+        f"--prefix-cache-dir={folder}", "--http-port=0", "--host=127.0.0.2", "--shutdown-timeout=100", hold_start=True
+    ).connect()
     assert (first.health(), first.vllm.HealthCheck(HEALTH_CHECK).healthy) == ("NOT_SERVING", False)
     with status("UNAVAILABLE", "starting"):
         first.client.generate("a")
     first.switch("hold start", False)
     first.ready().client.generate(LISTING + MARKER + QUESTIONS[0], GREEDY)
+    assert [host for host, _ in first.listeners()] == ["127.0.0.1", *["127.0.0.2"] * 4]
     [gateway] = first.children()
     http = openai.OpenAI(base_url=first.base_url, api_key="unused", max_retries=0)
     with ThreadPoolExecutor() as threads, first.holding("step"):
@@ -118,9 +121,7 @@ def test_tls_and_the_key_cover_both_services_and_http(launch, tmp_path):
         complete(server.base_url.replace("https", "http"), "s3cret")
 
     # The gateway's own way in serves no other process.
-    connections = psutil.Process(server.process.pid).net_connections()
-    ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
-    [port] = [port for port in ports if f":{port}" not in server.log]
+    [port] = [port for _, port in server.listeners() if f":{port}" not in server.log]
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, status("UNAUTHENTICATED"):
         vllm_engine_pb2_grpc.VllmEngineStub(channel).HealthCheck(HEALTH_CHECK)
 
