@@ -175,6 +175,8 @@ class Loop:
         if request.finished:
             self._listeners.pop(request, None)
             self._cached_tokens += request.num_cached_tokens
+            for completion in request.completions:
+                del completion.request  # a cycle would hold the prompt and its images until a full collection
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")

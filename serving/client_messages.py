@@ -8,8 +8,9 @@ from typing import Any
 from hybridlm import CompletionOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation
 from hybridlm.inputs import Prompt
-from hybridlm.inputs.messages import prepare_message
-from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_positions, read_token_ids
+from hybridlm.inputs.images.photos import as_file
+from hybridlm.inputs.messages import prepare_message, take_images
+from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
 from hybridlm.outputs import Logprob
 from serving.proto import hybridlm_pb2 as pb
 
@@ -24,6 +25,7 @@ def prompt_request(prompt: Prompt, params: SamplingParams | None) -> pb.Generate
     request.checkpoint_positions.extend(
         _unsigned("checkpoint_positions", read_positions(fields.get("checkpoint_positions", ())))
     )
+    request.images.extend(map(_image_file, read_images(fields.get("multi_modal_data", {}))))
     if "prompt_token_ids" in fields:
         ids = read_token_ids(fields["prompt_token_ids"], max_tokens=_MAX_UINT32, spare=0)
         request.token_ids.CopyFrom(pb.TokenIds(ids=_unsigned("prompt_token_ids", ids)))
@@ -98,12 +100,21 @@ def _chat_message(given: Any, index: int) -> pb.ChatMessage:
     if isinstance(fields["content"], str):
         message.content = fields["content"]
     else:
-        message.parts.extend(pb.ContentPart(text=part["text"]) for part in fields["content"])
+        images = map(_image_file, take_images([fields]))
+        for part in fields["content"]:
+            message.parts.add(**({"image": next(images)} if part["type"] == "image" else {"text": part["text"]}))
     for call in fields.get("tool_calls", ()):
         function = call.get("function", call)
         arguments = _json("A tool call's arguments", function["arguments"])
         message.tool_calls.add(id=call.get("id"), name=function["name"], arguments_json=arguments)
     return message
+
+
+def _image_file(image: object) -> bytes:
+    try:
+        return as_file(image)
+    except ValueError as error:
+        raise ValueError(f"An image is refused. {error}") from None
 
 
 def _logprob(entry: pb.Logprob) -> Logprob:

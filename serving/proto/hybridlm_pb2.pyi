@@ -21,7 +21,7 @@ FINISH_REASON_ABORT: FinishReason
 FINISH_REASON_ERROR: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "text", "token_ids", "chat", "checkpoint_positions", "cache_salt", "sampling_params", "return_prompt_token_ids")
+    __slots__ = ("request_id", "text", "token_ids", "chat", "checkpoint_positions", "cache_salt", "sampling_params", "return_prompt_token_ids", "images")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_PARAMS_FIELD_NUMBER: _ClassVar[int]
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     text: str
     token_ids: TokenIds
@@ -38,7 +39,8 @@ class GenerateRequest(_message.Message):
     cache_salt: str
     sampling_params: SamplingParams
     return_prompt_token_ids: bool
-    def __init__(self, request_id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., checkpoint_positions: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_prompt_token_ids: _Optional[bool] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, request_id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., checkpoint_positions: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_prompt_token_ids: _Optional[bool] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class GenerateGroupRequest(_message.Message):
     __slots__ = ("requests",)
@@ -85,10 +87,12 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class ContentPart(_message.Message):
-    __slots__ = ("text",)
+    __slots__ = ("text", "image")
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     text: str
-    def __init__(self, text: _Optional[str] = ...) -> None: ...
+    image: bytes
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments_json")
@@ -218,7 +222,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("served_model_name", "model_type", "dtype", "vocab_size", "max_model_len", "max_num_seqs", "max_logprobs", "eos_token_ids", "checkpoint_marker", "has_tokenizer", "version")
+    __slots__ = ("served_model_name", "model_type", "dtype", "vocab_size", "max_model_len", "max_num_seqs", "max_logprobs", "eos_token_ids", "checkpoint_marker", "has_tokenizer", "version", "max_images")
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -230,6 +234,7 @@ class ModelInfo(_message.Message):
     CHECKPOINT_MARKER_FIELD_NUMBER: _ClassVar[int]
     HAS_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     served_model_name: str
     model_type: str
     dtype: str
@@ -241,14 +246,15 @@ class ModelInfo(_message.Message):
     checkpoint_marker: str
     has_tokenizer: bool
     version: str
-    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., checkpoint_marker: _Optional[str] = ..., has_tokenizer: _Optional[bool] = ..., version: _Optional[str] = ...) -> None: ...
+    max_images: int
+    def __init__(self, served_model_name: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., checkpoint_marker: _Optional[str] = ..., has_tokenizer: _Optional[bool] = ..., version: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("prefill_tokens", "cached_tokens", "device_hit_tokens", "host_hit_tokens", "reuse_lost_tokens", "generated_tokens", "steps", "preemptions", "host_loads", "snapshots_skipped", "compilations", "running_sequences", "waiting_sequences", "kv_tokens_running", "kv_tokens_used", "kv_cache_tokens", "snapshot_slots_used", "num_snapshot_slots", "host_bytes_used")
+    __slots__ = ("prefill_tokens", "cached_tokens", "device_hit_tokens", "host_hit_tokens", "reuse_lost_tokens", "generated_tokens", "steps", "preemptions", "host_loads", "snapshots_skipped", "compilations", "running_sequences", "waiting_sequences", "kv_tokens_running", "kv_tokens_used", "kv_cache_tokens", "snapshot_slots_used", "num_snapshot_slots", "host_bytes_used", "images_encoded")
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +274,7 @@ class Stats(_message.Message):
     SNAPSHOT_SLOTS_USED_FIELD_NUMBER: _ClassVar[int]
     NUM_SNAPSHOT_SLOTS_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_USED_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_ENCODED_FIELD_NUMBER: _ClassVar[int]
     prefill_tokens: int
     cached_tokens: int
     device_hit_tokens: int
@@ -287,7 +294,8 @@ class Stats(_message.Message):
     snapshot_slots_used: int
     num_snapshot_slots: int
     host_bytes_used: int
-    def __init__(self, prefill_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., device_hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., reuse_lost_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_loads: _Optional[int] = ..., snapshots_skipped: _Optional[int] = ..., compilations: _Optional[int] = ..., running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., kv_tokens_running: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., snapshot_slots_used: _Optional[int] = ..., num_snapshot_slots: _Optional[int] = ..., host_bytes_used: _Optional[int] = ...) -> None: ...
+    images_encoded: int
+    def __init__(self, prefill_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., device_hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., reuse_lost_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_loads: _Optional[int] = ..., snapshots_skipped: _Optional[int] = ..., compilations: _Optional[int] = ..., running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., kv_tokens_running: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., snapshot_slots_used: _Optional[int] = ..., num_snapshot_slots: _Optional[int] = ..., host_bytes_used: _Optional[int] = ..., images_encoded: _Optional[int] = ...) -> None: ...
 
 class ResetPrefixCacheRequest(_message.Message):
     __slots__ = ()

@@ -4,6 +4,7 @@ Everything here runs on the event loop, except where a method says otherwise.
 """
 
 import asyncio
+import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -24,7 +25,7 @@ from serving.server.metrics import RequestMetrics
 from serving.server.settings import Settings
 
 _MAX_ID_LENGTH = 256
-_LONG_MESSAGE_BYTES = 32 << 10
+LIGHT_MESSAGE_BYTES = 32 << 10
 
 
 class Submission(NamedTuple):
@@ -44,9 +45,8 @@ class Dispatcher:
         self._num_sequences = 0
         self._draining = False
         self._closed: asyncio.Future[Refusal] = self._event_loop.create_future()
-        # Long prompts have a thread of their own, so that no short one queues behind them.
-        self._short_prompts = ThreadPoolExecutor(2, "tokenize")
-        self._long_prompts = ThreadPoolExecutor(1, "tokenize-long")
+        self._light_work = ThreadPoolExecutor(2, "tokenize")
+        self._heavy_work = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 2)), "tokenize-heavy")
 
     @property
     def parts(self) -> EngineParts:
@@ -72,8 +72,11 @@ class Dispatcher:
         return None
 
     @asynccontextmanager
-    async def open(self, submissions: Sequence[Submission], message_bytes: int) -> AsyncIterator[Call]:
-        """Queue requests together. Leaving the block, in any way, frees them and their room in the queue."""
+    async def open(self, submissions: Sequence[Submission], *, heavy: bool) -> AsyncIterator[Call]:
+        """Queue requests together. Leaving the block, in any way, frees them and their room in the queue.
+
+        Long prompts and images are `heavy`. They have threads of their own, so no short prompt waits for them.
+        """
         arrived_at = time.monotonic()
         call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions], self.engine.abort)
         num_sequences = sum(submission.num_sequences for submission in submissions)
@@ -81,7 +84,7 @@ class Dispatcher:
         self._num_sequences += num_sequences
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
-            threads = self._long_prompts if message_bytes > _LONG_MESSAGE_BYTES else self._short_prompts
+            threads = self._heavy_work if heavy else self._light_work
             build = partial(_build, self.parts.factory, submissions, call)
             call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))
             self.engine.submit(call.requests, call.receive, arrived_at)
@@ -125,7 +128,7 @@ class Dispatcher:
         self._closed.set_result(failure)
         for call, _ in self._open.values():
             call.fail(failure)
-        for threads in (self._short_prompts, self._long_prompts):
+        for threads in (self._light_work, self._heavy_work):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _deliver(self, deliveries: Deliveries) -> None:

@@ -14,7 +14,7 @@ from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
-from serving.server.dispatcher import Dispatcher, Submission
+from serving.server.dispatcher import LIGHT_MESSAGE_BYTES, Dispatcher, Submission
 from serving.server.errors import invalid
 from serving.server.fields import sampling_params, set_fields, token_ids
 
@@ -58,6 +58,7 @@ class EngineService(EngineServicer):
             checkpoint_marker=self._marker,
             has_tokenizer=parts.rules.tokenizer is not None,
             version=_release(),
+            max_images=parts.max_images,
         )
 
     async def GetStats(self, request: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
@@ -73,7 +74,8 @@ class EngineService(EngineServicer):
         build = partial(_build, self._dispatcher.parts.limits.max_model_len)
         submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
         ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
-        async with self._dispatcher.open(submissions, size) as call:
+        heavy = size > LIGHT_MESSAGE_BYTES or any(map(_has_images, messages))
+        async with self._dispatcher.open(submissions, heavy=heavy) as call:
             async for update in call.updates():
                 prompt_ids = call.requests[update.index].prompt.token_ids
                 response = pb.GenerateResponse(
@@ -89,6 +91,10 @@ class EngineService(EngineServicer):
                 await context.write(response)
 
 
+def _has_images(request: pb.GenerateRequest) -> bool:
+    return bool(request.images) or any(part.HasField("image") for each in request.chat.messages for part in each.parts)
+
+
 def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFactory, request_id: str) -> Request:
     fields = set_fields(message)
     params = sampling_params(set_fields(message.sampling_params))
@@ -96,8 +102,11 @@ def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFact
     if "chat" in fields:
         if "checkpoint_positions" in fields:
             raise ValueError("checkpoint_positions is not supported for a chat. Put a marker in a message.")
+        if "images" in fields:
+            raise ValueError("images is not supported for a chat. Put each image in a part of a message.")
         return factory.from_chat(params=params, request_id=request_id, cache_salt=salt, **_chat(message.chat))
     prompt = {"checkpoint_positions": list(message.checkpoint_positions), "cache_salt": salt}
+    prompt["multi_modal_data"] = {"image": list(message.images)}
     if "text" in fields:
         prompt["prompt"] = fields["text"]
     elif "token_ids" in fields:
@@ -122,7 +131,7 @@ def _chat_message(message: pb.ChatMessage) -> dict[str, Any]:
     if parts := fields.pop("parts", None):
         if fields["content"]:
             raise ValueError("A message has both content and parts. Give one of them.")
-        fields["content"] = [{"type": "text", **set_fields(part)} for part in parts]
+        fields["content"] = [{"type": part.WhichOneof("part") or "text", **set_fields(part)} for part in parts]
     fields["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
     return fields
 

@@ -163,7 +163,7 @@ class Server:
 
 
 def _start_engine(options: Options, settings: Settings) -> EngineParts:
-    parts = start(options)
+    parts = start(options, allow_image_paths=False)
     if settings.http_port is not None and parts.rules.tokenizer is None:
         raise ValueError("--http-port needs a tokenizer, and the model's folder has none.")
     if (folder := settings.prefix_cache_dir) is not None and holds_a_save(folder):

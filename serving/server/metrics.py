@@ -17,6 +17,7 @@ _COUNTERS = (
     ("hybridlm:reuse_lost_tokens", "reuse_lost_tokens", "Tokens computed again as pages matched but no state did."),
     ("hybridlm:snapshots_skipped", "snapshots_skipped", "Checkpoints that got no slot."),
     ("hybridlm:host_loads", "host_loads", "Snapshots loaded from the host."),
+    ("hybridlm:images_encoded", "images_encoded", "Passes of the vision tower."),
     ("hybridlm:steps", "steps", "Forward passes."),
     ("hybridlm:compilations", "compilations", "Programs compiled, or read from the compilation cache."),
 )

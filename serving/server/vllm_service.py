@@ -19,12 +19,14 @@ from hybridlm import CompletionOutput
 from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
 from serving.deltas import join_deltas
-from serving.server.dispatcher import Dispatcher, Submission
+from serving.server.dispatcher import LIGHT_MESSAGE_BYTES, Dispatcher, Submission
 from serving.server.errors import Refusal
 from serving.server.fields import sampling_params, set_fields, token_ids
+from serving.server.vllm_images import images_of
 
 # Lists of what we support, so that a field which a later release of the protocol adds is refused too.
 _REQUEST_FIELDS = ("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank")
+_IMAGE_FIELDS = ("mm_inputs", "media_refs")
 _SAMPLING_FIELDS = (
     *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids", "ignore_eos"),
@@ -47,7 +49,8 @@ class VllmService(VllmEngineServicer):
         submission = Submission(request.request_id, request.sampling_params.n or 1, build)
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
-        async with self._dispatcher.open([submission], request.ByteSize()) as call:
+        heavy = any(map(request.HasField, _IMAGE_FIELDS)) or request.ByteSize() > LIGHT_MESSAGE_BYTES
+        async with self._dispatcher.open([submission], heavy=heavy) as call:
             counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
             async for update in call.updates():
                 join_deltas(so_far, update.deltas)
@@ -89,6 +92,7 @@ class VllmService(VllmEngineServicer):
             tokenizer_path=folder,
             served_model_name=self._name,
             is_generation=True,
+            supports_vision=parts.max_images > 0,
             max_context_length=parts.limits.max_model_len,
             max_req_input_len=parts.limits.max_model_len - 1,
             vocab_size=parts.rules.vocab_size,
@@ -100,12 +104,20 @@ class VllmService(VllmEngineServicer):
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: ServicerContext
     ) -> pb.GetServerInfoResponse:
+        parts = self._dispatcher.parts
+        # This asks the gateway to pass data URLs on, so that an image gives the same pixels through every door.
+        images = {
+            "mm_processor": "inprocess",
+            "mm_media_ref_schemes": "data",
+            "mm_item_limits": f"image={parts.max_images}",
+        }
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=self._dispatcher.num_open_requests,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
-            max_num_seqs=self._dispatcher.parts.limits.max_num_seqs,
+            max_num_seqs=parts.limits.max_num_seqs,
+            **(images if parts.max_images else {}),
         )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: ServicerContext) -> pb.GetLoadsResponse:
@@ -136,7 +148,7 @@ class VllmService(VllmEngineServicer):
 
 
 def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFactory, request_id: str) -> Request:
-    fields = set_fields(message, _REQUEST_FIELDS)
+    fields = set_fields(message, (*_REQUEST_FIELDS, *_IMAGE_FIELDS))
     if message.data_parallel_rank:
         raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
     if constraint := message.sampling_params.WhichOneof("constraint"):
@@ -148,12 +160,15 @@ def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFact
     settings = {"skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
     settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids
     params = sampling_params(settings)
+    prompt: dict[str, object] = {"multi_modal_data": {"image": images_of(message)}}
     if "text" in fields:
-        return factory.from_prompt(fields["text"], params, request_id)
-    if "tokenized" not in fields:
+        prompt["prompt"] = fields["text"]
+    elif "tokenized" in fields:
+        ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
+        prompt["prompt_token_ids"] = token_ids(ids, max_model_len)
+    else:
         raise ValueError("The request has no prompt. Set tokenized or text.")
-    ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
-    return factory.from_prompt({"prompt_token_ids": token_ids(ids, max_model_len)}, params, request_id)
+    return factory.from_prompt(prompt, params, request_id)
 
 
 def _chunk(delta: CompletionOutput, num_top: int, counts: dict[str, int]) -> pb.GenerateStreamChunk:

@@ -83,9 +83,7 @@ def test_abort_and_load(server):
         ("logprobs", -1),
         ("kv_transfer_params", {"remote_port": 1}),
         ("kv_transfer_params_json", "{}"),
-        ("mm_inputs", {"im_token_id": 1}),
         ("extra_mm_inputs", [{}]),
-        ("media_refs", {"items": [{}]}),
         ("data_parallel_rank", 1),
     ],
 )

@@ -4,6 +4,7 @@ That processor is not used, as it tells an image's size only after all the work,
 """
 
 import hashlib
+import io
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -71,6 +72,17 @@ class PhotoReader:
         tiles = pixels.reshape(rows, patch.merge, patch.side, columns, patch.merge, patch.side, CHANNELS)
         patches = np.ascontiguousarray(tiles.transpose(0, 3, 1, 4, 6, 2, 5)).reshape(-1, CHANNELS, patch.side**2)
         return PreparedImage.of(rows, columns, patches, settings.levels.tobytes())
+
+
+def as_file(source: object) -> bytes:
+    """An image in any form as the content of a file that gives the same pixels, for sending to a server."""
+    image = _from_array(source) if isinstance(source, np.ndarray) else source
+    if not isinstance(image, Image.Image):
+        return read_file(source, allow_paths=True)
+    rgb, buffer = _upright_rgb(image), io.BytesIO()
+    rgb.info.clear()  # what is left of its metadata has been applied
+    rgb.save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
