@@ -110,13 +110,12 @@ def write_vision_checkpoint(folder, config=None, tensors=None, preprocessor=PREP
 
 
 def chat_template():
-    """The demo model's, taught to write a placeholder for an image part. Like Qwen3.5's, not in a system message."""
+    """The demo model's, taught to write a placeholder for an image part."""
     template = (_DEMO / "chat_template.jinja").read_text()
     start = template.index("{%- if part.text is not string -%}")
     end = template.index("{%- endfor -%}", start)
     part = """
         {%- if "image" in part or "image_url" in part or part.type == "image" -%}
-            {{- raise_exception("A system message holds no images.") if message.role == "system" else "" -}}
             {{- "IMAGE_TEXT" -}}
         {%- else -%}
             {{- part.text -}}

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -194,3 +195,15 @@ def test_a_dropped_engine_frees_its_weights_and_pools(tiny_model):
     del llm
     gc.collect()
     assert len(jax.live_arrays()) == before
+
+
+def test_a_finished_request_is_freed_without_the_collector(llm):
+    llm.engine.add_request("a", {"prompt_token_ids": [5, 6, 7]}, greedy(2, n=2))
+    request = weakref.ref(llm.engine._open["a"])
+    gc.disable()
+    try:
+        while llm.engine.has_unfinished_requests():
+            llm.engine.step()
+        assert request() is None
+    finally:
+        gc.enable()
