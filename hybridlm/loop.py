@@ -55,6 +55,7 @@ class Loop:
                 if listener is not None:
                     self._listeners[request] = listener
                 for completion in request.completions:
+                    completion.request = request
                     self._completions[completion.sequence] = completion
                     self.scheduler.add(completion.sequence)
 
@@ -176,7 +177,7 @@ class Loop:
             self._listeners.pop(request, None)
             self._cached_tokens += request.num_cached_tokens
             for completion in request.completions:
-                del completion.request  # a cycle would hold the prompt and its images until a full collection
+                del completion.request
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")

@@ -83,9 +83,11 @@ class Request:
 
 
 class Completion:
+    request: Request
+    """Set only while the loop has it. The cycle would hold the prompt and its images until a full collection."""
+
     def __init__(self, request: Request, index: int, seed: int) -> None:
         prompt, params, rules = request.prompt, request.params, request.rules
-        self.request = request
         self.finish_reason: FinishReason | None = None
         self.sequence = Sequence(
             tokens=list(request.cache_keys),

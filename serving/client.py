@@ -1,6 +1,7 @@
 """A small client for `hybridlm serve`, with the methods and results of `LLM`."""
 
 from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -10,7 +11,7 @@ from hybridlm import CompletionOutput, RequestOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.inputs import Prompt
 from hybridlm.outputs import Stats
-from serving.client_messages import chat_request, completion_delta, prompt_request
+from serving.client_messages import SharedImages, chat_request, completion_delta, prompt_request
 from serving.deltas import copy_of, join_deltas
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
@@ -55,7 +56,9 @@ class Client:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """The prompts go as one group, so each shared prefix is computed once."""
-        return self._run(build_each(as_prompts(prompts), sampling_params, prompt_request), use_tqdm)
+        images = SharedImages()
+        requests = build_each(as_prompts(prompts), sampling_params, partial(prompt_request, images))
+        return self._run(requests, images, use_tqdm)
 
     def chat(
         self,
@@ -66,10 +69,9 @@ class Client:
         **options: Any,
     ) -> list[RequestOutput]:
         """`options` are those of `LLM.chat`, except `chat_template`."""
-        conversations = as_conversations(messages)
-        return self._run(
-            build_each(conversations, sampling_params, lambda *each: chat_request(*each, **options)), use_tqdm
-        )
+        images = SharedImages()
+        requests = build_each(as_conversations(messages), sampling_params, partial(chat_request, images, **options))
+        return self._run(requests, images, use_tqdm)
 
     def stream(
         self,
@@ -80,14 +82,15 @@ class Client:
         **chat_options: Any,
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator sends it, and closing cancels it."""
+        images = SharedImages()
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            request = chat_request(prompt, sampling_params, **chat_options)
+            request = chat_request(images, prompt, sampling_params, **chat_options)
         elif chat_options:
             raise ValueError(f"{', '.join(chat_options)} applies to a conversation, not to a prompt.")
         else:
-            request = prompt_request(prompt, sampling_params)
+            request = prompt_request(images, prompt, sampling_params)
         request.request_id = request_id
-        return (answer.output() for answer in self._answers([request]))
+        return (answer.output() for answer in self._answers([request], images))
 
     def abort(self, *request_ids: str) -> None:
         self._stub.Abort(pb.AbortRequest(request_ids=request_ids), **self._call_options)
@@ -103,14 +106,15 @@ class Client:
     def reset_prefix_cache(self) -> None:
         self._stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), **self._call_options)
 
-    def _run(self, requests: list[pb.GenerateRequest], use_tqdm: bool) -> list[RequestOutput]:
-        finished = (answer for answer in self._answers(requests) if answer.finished) if requests else ()
+    def _run(self, requests: list[pb.GenerateRequest], images: SharedImages, use_tqdm: bool) -> list[RequestOutput]:
+        finished = (answer for answer in self._answers(requests, images) if answer.finished) if requests else ()
         progress = tqdm(finished, total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
         return [answer.output() for answer in sorted(progress, key=lambda answer: answer.index)]
 
-    def _answers(self, requests: list[pb.GenerateRequest]) -> Generator["_Answer"]:
+    def _answers(self, requests: list[pb.GenerateRequest], images: SharedImages) -> Generator["_Answer"]:
         answers = [_Answer(index, request) for index, request in enumerate(requests)]
-        call = self._stub.GenerateGroup(pb.GenerateGroupRequest(requests=requests), **self._call_options)
+        group = pb.GenerateGroupRequest(requests=requests, shared_images=list(images.files))
+        call = self._stub.GenerateGroup(group, **self._call_options)
         try:
             for response in call:
                 answers[response.prompt_index].add(response)

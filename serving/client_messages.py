@@ -19,13 +19,29 @@ _TEXT_FIELDS = ("role", "reasoning_content", "tool_call_id", "name")
 _MAX_UINT32 = 2**32 - 1
 
 
-def prompt_request(prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
+class SharedImages:
+    """The images of one call. Each is converted once and sent once, however many prompts have it."""
+
+    def __init__(self) -> None:
+        self.files: dict[bytes, int] = {}
+        self._seen: dict[int, tuple[object, int]] = {}  # holds the object, so that its id stays its own
+
+    def add(self, image: object) -> pb.Image:
+        if id(image) not in self._seen:
+            try:
+                self._seen[id(image)] = image, self.files.setdefault(as_file(image), len(self.files))
+            except ValueError as error:
+                raise ValueError(f"An image is refused. {error}") from None
+        return pb.Image(shared_index=self._seen[id(image)][1])
+
+
+def prompt_request(shared: SharedImages, prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
     fields = read_fields(prompt)
     request = _request(params, fields.get("cache_salt"))
     request.checkpoint_positions.extend(
         _unsigned("checkpoint_positions", read_positions(fields.get("checkpoint_positions", ())))
     )
-    request.images.extend(map(_image_file, read_images(fields.get("multi_modal_data", {}))))
+    request.images.extend(map(shared.add, read_images(fields.get("multi_modal_data", {}))))
     if "prompt_token_ids" in fields:
         ids = read_token_ids(fields["prompt_token_ids"], max_tokens=_MAX_UINT32, spare=0)
         request.token_ids.CopyFrom(pb.TokenIds(ids=_unsigned("prompt_token_ids", ids)))
@@ -35,6 +51,7 @@ def prompt_request(prompt: Prompt, params: SamplingParams | None) -> pb.Generate
 
 
 def chat_request(
+    shared: SharedImages,
     messages: Conversation,
     params: SamplingParams | None,
     *,
@@ -49,7 +66,7 @@ def chat_request(
         raise ValueError(f"The argument {name} is not supported by the server.")
     request = _request(params, cache_salt)
     chat = pb.Chat(
-        messages=[_chat_message(message, index) for index, message in enumerate(messages)],
+        messages=[_chat_message(shared, message, index) for index, message in enumerate(messages)],
         tools_json=[_json("tools", tool) for tool in tools or ()],
         chat_template_kwargs_json=_json("chat_template_kwargs", chat_template_kwargs or {}),
         add_generation_prompt=add_generation_prompt,
@@ -87,7 +104,7 @@ def _request(params: SamplingParams | None, cache_salt: str | None) -> pb.Genera
     return pb.GenerateRequest(sampling_params=message, cache_salt=cache_salt, return_prompt_token_ids=True)
 
 
-def _chat_message(given: Any, index: int) -> pb.ChatMessage:
+def _chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessage:
     fields = prepare_message(given.model_dump() if hasattr(given, "model_dump") else given, index)
     for alias in fields.keys() & {"thinking", "reasoning"}:  # transformers takes these too
         fields.setdefault("reasoning_content", fields.pop(alias))
@@ -100,7 +117,7 @@ def _chat_message(given: Any, index: int) -> pb.ChatMessage:
     if isinstance(fields["content"], str):
         message.content = fields["content"]
     else:
-        images = map(_image_file, take_images([fields]))
+        images = map(shared.add, take_images([fields]))
         for part in fields["content"]:
             message.parts.add(**({"image": next(images)} if part["type"] == "image" else {"text": part["text"]}))
     for call in fields.get("tool_calls", ()):
@@ -108,13 +125,6 @@ def _chat_message(given: Any, index: int) -> pb.ChatMessage:
         arguments = _json("A tool call's arguments", function["arguments"])
         message.tool_calls.add(id=call.get("id"), name=function["name"], arguments_json=arguments)
     return message
-
-
-def _image_file(image: object) -> bytes:
-    try:
-        return as_file(image)
-    except ValueError as error:
-        raise ValueError(f"An image is refused. {error}") from None
 
 
 def _logprob(entry: pb.Logprob) -> Logprob:

@@ -9,6 +9,7 @@ _OTHER_MEDIA = ("video", "audio")
 # The spellings of OpenAI, vLLM and transformers.
 _IMAGE_TYPES = ("image_url", "input_image", "image_pil", "image")
 _IMAGE_KEYS = ("image_url", "image_pil", "image", "url", "path")
+_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
 def take_images(messages: list[Any]) -> list[object]:
@@ -24,6 +25,8 @@ def take_images(messages: list[Any]) -> list[object]:
                 image = image.get("url") if isinstance(image, dict) else image
                 if image is None:
                     raise ValueError(f"An image part of messages[{index}] has no image, as 'image' or 'image_url'.")
+                for key in (key for key in _SIZE_KEYS if part.get(key) is not None):
+                    raise ValueError(f"{key} in an image part is not supported. Set the option mm_processor_kwargs.")
                 images.append(image)
                 parts[place] = {"type": "image"}
     return images

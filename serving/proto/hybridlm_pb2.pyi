@@ -39,14 +39,24 @@ class GenerateRequest(_message.Message):
     cache_salt: str
     sampling_params: SamplingParams
     return_prompt_token_ids: bool
-    images: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, request_id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., checkpoint_positions: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_prompt_token_ids: _Optional[bool] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, request_id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., checkpoint_positions: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., return_prompt_token_ids: _Optional[bool] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class GenerateGroupRequest(_message.Message):
-    __slots__ = ("requests",)
+    __slots__ = ("requests", "shared_images")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[GenerateRequest]
-    def __init__(self, requests: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ...) -> None: ...
+    shared_images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, requests: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., shared_images: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("content", "shared_index")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_INDEX_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    shared_index: int
+    def __init__(self, content: _Optional[bytes] = ..., shared_index: _Optional[int] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -91,8 +101,8 @@ class ContentPart(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     text: str
-    image: bytes
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ...) -> None: ...
+    image: Image
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments_json")

@@ -1,6 +1,7 @@
 """Our own service, `hybridlm.v1.Engine`."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -18,6 +19,8 @@ from serving.server.dispatcher import LIGHT_MESSAGE_BYTES, Dispatcher, Submissio
 from serving.server.errors import invalid
 from serving.server.fields import sampling_params, set_fields, token_ids
 
+type ImageFile = Callable[[pb.Image], bytes]
+
 _MAX_JSON_LENGTH = 1 << 20  # parsing it holds the interpreter's lock
 
 
@@ -28,7 +31,7 @@ class EngineService(EngineServicer):
         self._marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else ""
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        await self._generate([request], request.ByteSize(), context)
+        await self._generate([request], [], request.ByteSize(), context)
 
     async def GenerateGroup(self, request: pb.GenerateGroupRequest, context: ServicerContext) -> None:
         try:
@@ -38,7 +41,7 @@ class EngineService(EngineServicer):
         if not request.requests:
             raise invalid("The group is empty: it needs at least one request.")
         self._dispatcher.check_fits(len(request.requests))
-        await self._generate(list(request.requests), request.ByteSize(), context)
+        await self._generate(list(request.requests), list(request.shared_images), request.ByteSize(), context)
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         self._dispatcher.abort(request.request_ids)
@@ -70,8 +73,10 @@ class EngineService(EngineServicer):
         await self._dispatcher.between_steps(self._dispatcher.parts.loop.reset_prefix_cache)
         return pb.ResetPrefixCacheResponse()
 
-    async def _generate(self, messages: list[pb.GenerateRequest], size: int, context: ServicerContext) -> None:
-        build = partial(_build, self._dispatcher.parts.limits.max_model_len)
+    async def _generate(
+        self, messages: list[pb.GenerateRequest], shared_images: list[bytes], size: int, context: ServicerContext
+    ) -> None:
+        build = partial(_build, self._dispatcher.parts.limits.max_model_len, partial(_image_file, shared_images))
         submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
         ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
         heavy = size > LIGHT_MESSAGE_BYTES or any(map(_has_images, messages))
@@ -95,7 +100,9 @@ def _has_images(request: pb.GenerateRequest) -> bool:
     return bool(request.images) or any(part.HasField("image") for each in request.chat.messages for part in each.parts)
 
 
-def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFactory, request_id: str) -> Request:
+def _build(
+    max_model_len: int, image_file: ImageFile, message: pb.GenerateRequest, factory: RequestFactory, request_id: str
+) -> Request:
     fields = set_fields(message)
     params = sampling_params(set_fields(message.sampling_params))
     salt = fields.get("cache_salt")
@@ -104,9 +111,11 @@ def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFact
             raise ValueError("checkpoint_positions is not supported for a chat. Put a marker in a message.")
         if "images" in fields:
             raise ValueError("images is not supported for a chat. Put each image in a part of a message.")
-        return factory.from_chat(params=params, request_id=request_id, cache_salt=salt, **_chat(message.chat))
+        return factory.from_chat(
+            params=params, request_id=request_id, cache_salt=salt, **_chat(message.chat, image_file)
+        )
     prompt = {"checkpoint_positions": list(message.checkpoint_positions), "cache_salt": salt}
-    prompt["multi_modal_data"] = {"image": list(message.images)}
+    prompt["multi_modal_data"] = {"image": list(map(image_file, message.images))}
     if "text" in fields:
         prompt["prompt"] = fields["text"]
     elif "token_ids" in fields:
@@ -116,24 +125,38 @@ def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFact
     return factory.from_prompt(prompt, params, request_id)
 
 
-def _chat(chat: pb.Chat) -> dict[str, Any]:
+def _chat(chat: pb.Chat, image_file: ImageFile) -> dict[str, Any]:
     return {
         "add_generation_prompt": set_fields(chat).get("add_generation_prompt", True),
         "continue_final_message": chat.continue_final_message,
-        "messages": [_chat_message(message) for message in chat.messages],
+        "messages": [_chat_message(message, image_file) for message in chat.messages],
         "tools": [_json("tools_json", tool) for tool in chat.tools_json],
         "chat_template_kwargs": _json("chat_template_kwargs_json", chat.chat_template_kwargs_json or "{}"),
     }
 
 
-def _chat_message(message: pb.ChatMessage) -> dict[str, Any]:
+def _chat_message(message: pb.ChatMessage, image_file: ImageFile) -> dict[str, Any]:
     fields = {"content": "", **set_fields(message)}
     if parts := fields.pop("parts", None):
         if fields["content"]:
             raise ValueError("A message has both content and parts. Give one of them.")
-        fields["content"] = [{"type": part.WhichOneof("part") or "text", **set_fields(part)} for part in parts]
+        fields["content"] = [_content_part(part, image_file) for part in parts]
     fields["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
     return fields
+
+
+def _content_part(part: pb.ContentPart, image_file: ImageFile) -> dict[str, Any]:
+    if "image" in set_fields(part):
+        return {"type": "image", "image": image_file(part.image)}
+    return {"type": "text", "text": part.text}
+
+
+def _image_file(shared_images: list[bytes], image: pb.Image) -> bytes:
+    if "shared_index" not in set_fields(image):
+        return image.content
+    if image.shared_index >= len(shared_images):
+        raise ValueError(f"shared_index is {image.shared_index}, but the call has {len(shared_images)} shared_images.")
+    return shared_images[image.shared_index]
 
 
 def _tool_call(call: pb.ToolCall) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Gateway:
             self._peers, self._peers_read_at = self._connections(), time.monotonic()
         return context.peer() in self._peers
 
-    async def supervise(self) -> None:
+    async def supervise(self, max_images: int) -> None:
         """Runs until cancelled. Raises GatewayFailure if a start fails."""
         settings = self._settings
         http_port = settings.http_port or settings.free_port()
@@ -62,7 +62,7 @@ class Gateway:
                 start_new_session=True,
             )
             assert process.stdin is not None
-            process.stdin.write(json.dumps(self._flags(http_port, metrics_port)).encode() + b"\n")
+            process.stdin.write(json.dumps(self._flags(http_port, metrics_port, max_images)).encode() + b"\n")
             await self._until_ready(process, http_port)
             self.ready = True
             scheme = "https" if settings.ssl_certfile else "http"
@@ -87,7 +87,7 @@ class Gateway:
             self._process.kill()
         await self._process.wait()
 
-    def _flags(self, http_port: int, metrics_port: int) -> list[str]:
+    def _flags(self, http_port: int, metrics_port: int, max_images: int) -> list[str]:
         settings = self._settings
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         flags = {
@@ -103,6 +103,7 @@ class Gateway:
             "reasoning-parser": settings.reasoning_parser,
             "tool-call-parser": settings.tool_call_parser,
             "max-payload-size": settings.max_message_bytes,
+            "mm-per-request-image-limit": max_images or None,  # its own is 10
             "mm-allowed-media-domains": "none.invalid",  # no such host can exist, so it fetches no URL for a client
             "shutdown-grace-period-secs": int(settings.shutdown_timeout) + 1,
             "worker-startup-check-interval": 1,

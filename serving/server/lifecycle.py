@@ -110,7 +110,9 @@ class Server:
         while not self._engine.ready:
             await asyncio.sleep(_POLL_SECONDS)
         logger.info("The engine is ready.")
-        await (asyncio.Event().wait() if self._settings.http_port is None else self._gateway.supervise())
+        if self._settings.http_port is None:
+            await asyncio.Event().wait()
+        await self._gateway.supervise(self._engine.parts.max_images)
 
     async def _publish_health(self) -> None:
         healthy = self._dispatcher.trouble() is None and (self._settings.http_port is None or self._gateway.ready)

@@ -332,6 +332,7 @@ def test_a_bad_chat_part_is_named(encoder, part, template, message):
         ({"image_std": [1, 0, 1]}, {}, "image_std"),
         ({}, {"max_pixels": 100}, "min_pixels=4096 is above max_pixels=100"),
         ({}, {"max_pixels": "many"}, "max_pixels in mm_processor_kwargs"),
+        ({}, {"size": {"max_pixels": 9999}}, "size key max_pixels is not supported"),
         ({}, {"fps": 2}, "fps is not supported"),
     ],
 )
@@ -343,3 +344,16 @@ def test_bad_settings_are_named(change, overrides, message):
 def test_patches_that_do_not_add_up_cannot_be_split():
     with pytest.raises(ValueError, match="has 24 patches, but image_grid_thw needs 20"):
         PreprocessedImage.split(PATCHES, [[1, 2, 2], [1, 4, 4]])
+
+
+def test_a_size_in_a_part_is_refused_and_not_ignored(encoder):
+    with pytest.raises(ValueError, match="max_pixels in an image part"):
+        chat(encoder, {"type": "image", "image": PNG, "max_pixels": 4096})
+
+
+def test_an_image_whose_file_is_closed_says_so(encoder, tmp_path):
+    SIX.save(tmp_path / "six.png")
+    with Image.open(tmp_path / "six.png") as image:
+        pass
+    with pytest.raises(ValueError, match="closed"):
+        prepared(encoder, image)

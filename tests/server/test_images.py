@@ -39,8 +39,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory, folder):
-    flags = ["--enforce-eager", "--http-port=0", "--served-model-name=eyes", "--dtype=float32"]
-    server = Server(tmp_path_factory.mktemp("server"), *flags, '--limit-mm-per-prompt={"image": 3}', model=folder)
+    flags = [
+        "--enforce-eager",
+        "--http-port=0",
+        "--served-model-name=eyes",
+        "--dtype=float32",
+        "--max-message-bytes=2000000",
+    ]
+    server = Server(tmp_path_factory.mktemp("server"), *flags, '--limit-mm-per-prompt={"image": 11}', model=folder)
     try:
         yield server.ready()
     finally:
@@ -91,7 +97,7 @@ def test_our_service_takes_every_form_through_the_client(server, tmp_path):
     assert second.num_cached_tokens == len(second.prompt_token_ids) - 1
     assert server.client.stats().images_encoded - before == 3
     assert_recorded("chat", logprob_of(server.client.chat(recorded_chat(), ONE_TOKEN)[0]))
-    assert server.client.model_info().max_images == 3
+    assert server.client.model_info().max_images == 11
 
 
 def test_vllms_protocol_takes_data_urls_and_patches(server):
@@ -134,6 +140,21 @@ def test_through_the_gateway_a_photo_is_shared_and_another_is_not(server):
     )
     assert reply.usage.prompt_tokens == len(direct.prompt_token_ids)
     assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(logprob_of(direct), abs=1e-3)
+
+
+def test_a_photo_that_many_prompts_have_is_sent_once(server):
+    files = [file_bytes(photo(256, 256)) for _ in range(20)]
+    assert sum(map(len, files)) > 2_000_000
+    before = server.client.stats().images_encoded
+    results = server.client.generate(
+        [image_prompt([*SLOT, index], file) for index, file in enumerate(files)], ONE_TOKEN
+    )
+    assert sum(result.num_cached_tokens > 64 for result in results) == 19
+    assert server.client.stats().images_encoded - before == 1
+
+
+def test_the_gateway_takes_as_many_images_as_the_engine(server):
+    assert over_http(server, *[image_part(data_url(FILE))] * 11).usage.prompt_tokens > 11 * 6
 
 
 def test_an_image_that_the_gateway_cuts_up_itself_is_served(server):
@@ -186,10 +207,11 @@ def test_bad_media_on_vllms_protocol_is_named(server, fields, cause):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"text": IMAGE_TEXT, "images": [FILE[:200]]}, "corrupt"),
-        ({"text": IMAGE_TEXT, "images": [FILE] * 2}, "placeholders"),
-        ({"text": IMAGE_TEXT * 4, "images": [FILE] * 4}, "limit_mm_per_prompt"),
-        ({"chat": {"messages": [{"role": "user"}]}, "images": [FILE]}, "part of a message"),
+        ({"text": IMAGE_TEXT, "images": [{"content": FILE[:200]}]}, "corrupt"),
+        ({"text": IMAGE_TEXT, "images": [{"content": FILE}] * 2}, "placeholders"),
+        ({"text": IMAGE_TEXT * 12, "images": [{"content": FILE}] * 12}, "limit_mm_per_prompt"),
+        ({"text": IMAGE_TEXT, "images": [{"shared_index": 0}]}, "0 shared_images"),
+        ({"chat": {"messages": [{"role": "user"}]}, "images": [{"content": FILE}]}, "part of a message"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

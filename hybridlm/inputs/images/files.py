@@ -43,7 +43,7 @@ def open_header(data: bytes) -> Image.Image:
         raise ValueError(f"It has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise ValueError(
-            f"It is corrupt, or in none of the formats {', '.join(FORMATS)}. Video is not supported."
+            f"It is corrupt, or in none of the formats {', '.join(FORMATS)}. Convert HEIC. Video is not supported."
         ) from None
     except Exception as error:
         raise corrupt(error) from None

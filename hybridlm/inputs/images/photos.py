@@ -96,6 +96,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
             return rgb
         return Image.alpha_composite(Image.new("RGBA", rgb.size, "white"), rgb.convert("RGBA")).convert("RGB")
     except Exception as error:
+        if getattr(image, "fp", True) is None and isinstance(error, AssertionError):
+            raise ValueError("Its file was closed before its pixels were read. Call its load() first.") from None
         raise corrupt(error) from None
 
 

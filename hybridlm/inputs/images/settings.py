@@ -12,6 +12,7 @@ from hybridlm.validation import integer, number, unsupported
 CHANNELS = 3
 MAX_ASPECT_RATIO = 200
 _BICUBIC = 3
+_EDGES = ("shortest_edge", "longest_edge")
 # What transformers' processor takes for a setting that the file leaves out.
 _DEFAULT_PIXELS = (56 * 56, 28 * 28 * 1280)
 _DEFAULT_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -98,6 +99,9 @@ def read_settings(
             raise unsupported("mm_processor_kwargs key", str(name), ("min_pixels", "max_pixels", "size"))
     bounds = _pixel_bounds(processor, _DEFAULT_PIXELS, "preprocessor_config.json")
     min_pixels, max_pixels = _pixel_bounds(overrides, bounds, "mm_processor_kwargs")
+    for name in overrides.get("size") or ():
+        if name not in _EDGES:
+            raise unsupported("mm_processor_kwargs size key", str(name), _EDGES)
     if min_pixels > max_pixels:
         raise ValueError(f"min_pixels={min_pixels} is above max_pixels={max_pixels}. Set both in mm_processor_kwargs.")
     resample = integer(_in_file("resample"), processor.get("resample", _BICUBIC), 0, 5)
