@@ -1,4 +1,4 @@
-"""Compile a program for an NVIDIA GPU that is not there, and report what each kernel in it needs.
+"""Compile a program for an NVIDIA GPU that is not there, and report what each of our kernels in it needs.
 
 XLA can compile against a description of a device. That takes JAX's CUDA plugin and the ptxas and nvlink programs, but
 no driver. A test calls `run_in_subprocess(job, ...)`, and the job calls `compile_for`.
@@ -39,6 +39,7 @@ TARGETS = {
     "l40s": Target("NVIDIA L40S", 8, 9, 142, 1536, 99, 48),
 }
 MAX_SPILL_BYTES = {"h100": 0, "a100": 1023, "l40s": 1023}
+OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|paged_attention)_")
 
 
 class KernelUsage(NamedTuple):
@@ -46,13 +47,9 @@ class KernelUsage(NamedTuple):
     registers: int
     spill_bytes: int
 
-    @property
-    def is_ours(self):
-        return self.name.startswith(("gated_delta_", "paged_attention_"))
-
 
 def compile_for(gpu_name, fn, *args, **jit_options):
-    """Return `fn` compiled for a key of TARGETS, and a `KernelUsage` for every kernel in the program, XLA's too.
+    """Return `fn` compiled for a key of TARGETS, and a `KernelUsage` for each of our kernels in the program.
 
     The leaves of `args` need only a shape and a dtype. XLA may add a suffix to a name to tell repeats apart.
     """
@@ -150,6 +147,8 @@ def _target_config(target):
 
 def _measure(path):
     ptx = path.read_text()
+    if not OUR_KERNEL.search(ptx):
+        return  # XLA's own are ten times as many, and assembling them again takes seconds
     architecture = re.search(r"\.target\s+(sm_\w+)", ptx)[1]
     command = [shutil.which("ptxas", path=_search_path()), "--verbose", "--gpu-name", architecture, path.name]
     report = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, check=True).stderr

@@ -24,7 +24,7 @@ def compile_operations(gpu, dtype, shapes):
             donated = [pool] if name in ("scan", "delta_decode") else []
             program, kernels = compile_for(gpu, partial(function, backend="pallas"), *args, donate_argnums=donated)
             analysis = program.memory_analysis()
-            report["kernels"] |= {k.name: (k.registers, k.spill_bytes) for k in kernels if k.is_ours}
+            report["kernels"] |= {k.name: (k.registers, k.spill_bytes) for k in kernels}
             report["memory"][name] = {
                 "donated": sum(4 * math.prod(args[index].shape) for index in donated),
                 "aliased": analysis.alias_size_in_bytes,

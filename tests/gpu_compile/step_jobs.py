@@ -67,7 +67,7 @@ def _compile(gpu, programs, program_id):
     analysis = program.memory_analysis()
     shapes = "|".join({",".join(map(str, pool.shape)) for pool in jax.tree.leaves(arguments[0])})
     return {
-        "kernels": sorted({kernel for kernel in kernels if kernel.is_ours}),
+        "kernels": sorted(set(kernels)),
         "donated": size_in_bytes(arguments[0]),
         "aliased": analysis.alias_size_in_bytes,
         "temporary": analysis.temp_size_in_bytes,

@@ -16,14 +16,14 @@ def compile_oversized_kernel():
         out_ref[...] = x / jnp.sum(x)
 
     array = jax.ShapeDtypeStruct((2**13,), "float32")  # 256 values for each thread, which has 255 registers
-    launch = partial(triton.launch, name="oversized", grid=(1,), outputs=(array,), warps=1, interpret=False)
+    launch = partial(triton.launch, name="gated_delta_oversized", grid=(1,), outputs=(array,), warps=1, interpret=False)
     return harness.compile_for("h100", launch(kernel), array)[1]
 
 
 @pytest.mark.gpu_compile
 def test_spills_are_reported():
     ((name, _, spill_bytes),) = harness.run_in_subprocess(compile_oversized_kernel)
-    assert name == "oversized"
+    assert name == "gated_delta_oversized"
     assert spill_bytes > 0
 
 
