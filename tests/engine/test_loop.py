@@ -76,6 +76,15 @@ def test_a_stream_may_be_closed_in_the_middle_of_a_step(llm, oracle, monkeypatch
     assert_nothing_is_held(llm)
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background inherits SIGINT as ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_aborts_the_call_and_keeps_the_engine_and_its_cache(llm, oracle, monkeypatch):
     generate(llm, [prompt(tokens(50, 1), 40)])
     llm.engine.add_request("bystander", prompt(tokens(9, 3)), greedy())
