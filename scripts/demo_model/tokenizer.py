@@ -47,7 +47,7 @@ def _corpus() -> list[str]:
     return [*_FRAMING, *readable, *phrases, *(f" {phrase}" for phrase in phrases)]
 
 
-def write_tokenizer(folder: Path) -> Any:
+def write_tokenizer(folder: Path, chat_template: str) -> Any:
     """Writes the tokenizer and the chat template to `folder`, and loads them back as a user would."""
     # AutoTokenizer imposes this class's normalizer and pre-tokenizer, so the merges must be learned under them.
     backend = Qwen3_5Tokenizer().backend_tokenizer
@@ -64,6 +64,6 @@ def write_tokenizer(folder: Path) -> Any:
         model_max_length=MAX_LENGTH,
     )
     tokenizer.add_tokens([AddedToken(token, special=False, normalized=False) for token in MARKUP_TOKENS])
-    tokenizer.chat_template = Path(__file__).with_name("chat_template.jinja").read_text()
+    tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     return AutoTokenizer.from_pretrained(folder)

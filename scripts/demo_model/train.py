@@ -18,6 +18,7 @@ from scripts.demo_model.samples import write_example, write_held_out
 from scripts.demo_model.tokenizer import write_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
+DEMO_FOLDER = ROOT / "hybridlm" / "demo_model"
 STEPS = 1200
 EVALUATED_LISTINGS = 300
 REQUIRED_ACCURACY = 0.95
@@ -26,7 +27,7 @@ REQUIRED_ACCURACY = 0.95
 def _build(folder: Path, seed: int) -> bool:
     """Writes a whole checkpoint to `folder`, and says whether every prompt form is accurate enough."""
     torch.manual_seed(seed)
-    tokenizer = write_tokenizer(folder)
+    tokenizer = write_tokenizer(folder, (DEMO_FOLDER / "chat_template.jinja").read_text())
     model = make_model(tokenizer)
     fit(model, tokenizer, Random(f"training {seed}"), STEPS)
     write_model(model, tokenizer, folder)
@@ -54,7 +55,7 @@ def main() -> None:
         if not _build(Path(staging), seed):
             sys.exit(f"Accuracy is under {REQUIRED_ACCURACY:.0%} in at least one form, so no file was replaced.")
         for file in Path(staging).iterdir():
-            shutil.copyfile(file, ROOT / "hybridlm" / "demo_model" / file.name)
+            shutil.copyfile(file, DEMO_FOLDER / file.name)
     write_held_out(ROOT / "tests" / "data" / "demo_held_out.json", Random("tests"))
     print(f"Done in {time.monotonic() - started:.0f} s of wall time and {time.process_time():.0f} s of CPU time.")
 
