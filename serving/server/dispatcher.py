@@ -25,7 +25,7 @@ from serving.server.metrics import RequestMetrics
 from serving.server.settings import Settings
 
 _MAX_ID_LENGTH = 256
-LIGHT_MESSAGE_BYTES = 32 << 10
+_LIGHT_MESSAGE_BYTES = 32 << 10
 
 
 class Submission(NamedTuple):
@@ -72,10 +72,12 @@ class Dispatcher:
         return None
 
     @asynccontextmanager
-    async def open(self, submissions: Sequence[Submission], *, heavy: bool) -> AsyncIterator[Call]:
+    async def open(
+        self, submissions: Sequence[Submission], message_bytes: int, *, has_images: bool
+    ) -> AsyncIterator[Call]:
         """Queue requests together. Leaving the block, in any way, frees them and their room in the queue.
 
-        Long prompts and images are `heavy`. They have threads of their own, so no short prompt waits for them.
+        Long prompts and images have threads of their own, so no short prompt waits for them.
         """
         arrived_at = time.monotonic()
         call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions], self.engine.abort)
@@ -84,6 +86,7 @@ class Dispatcher:
         self._num_sequences += num_sequences
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
+            heavy = has_images or message_bytes > _LIGHT_MESSAGE_BYTES
             threads = self._heavy_work if heavy else self._light_work
             build = partial(_build, self.parts.factory, submissions, call)
             call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))

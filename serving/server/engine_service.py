@@ -15,7 +15,7 @@ from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
-from serving.server.dispatcher import LIGHT_MESSAGE_BYTES, Dispatcher, Submission
+from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.errors import invalid
 from serving.server.fields import sampling_params, set_fields, token_ids
 
@@ -79,8 +79,7 @@ class EngineService(EngineServicer):
         build = partial(_build, self._dispatcher.parts.limits.max_model_len, partial(_image_file, shared_images))
         submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
         ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
-        heavy = size > LIGHT_MESSAGE_BYTES or any(map(_has_images, messages))
-        async with self._dispatcher.open(submissions, heavy=heavy) as call:
+        async with self._dispatcher.open(submissions, size, has_images=any(map(_has_images, messages))) as call:
             async for update in call.updates():
                 prompt_ids = call.requests[update.index].prompt.token_ids
                 response = pb.GenerateResponse(

@@ -19,7 +19,7 @@ from hybridlm import CompletionOutput
 from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
 from serving.deltas import join_deltas
-from serving.server.dispatcher import LIGHT_MESSAGE_BYTES, Dispatcher, Submission
+from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.errors import Refusal
 from serving.server.fields import sampling_params, set_fields, token_ids
 from serving.server.vllm_images import images_of
@@ -49,8 +49,8 @@ class VllmService(VllmEngineServicer):
         submission = Submission(request.request_id, request.sampling_params.n or 1, build)
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
-        heavy = any(map(request.HasField, _IMAGE_FIELDS)) or request.ByteSize() > LIGHT_MESSAGE_BYTES
-        async with self._dispatcher.open([submission], heavy=heavy) as call:
+        has_images = any(map(request.HasField, _IMAGE_FIELDS))
+        async with self._dispatcher.open([submission], request.ByteSize(), has_images=has_images) as call:
             counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
             async for update in call.updates():
                 join_deltas(so_far, update.deltas)
