@@ -16,8 +16,7 @@ def compile_replay(gpu, backend, names, cases):
         for name in names:
             function, args = available[name]
             program, kernels = compile_for(gpu, function, *args, donate_argnums=(0, 1))
-            ours = (k for k in kernels if k.name.startswith("gated_delta_replay"))
-            report["kernels"] |= {k.name: (k.registers, k.spill_bytes) for k in ours}
+            report["kernels"] |= {k.name: (k.registers, k.spill_bytes) for k in kernels}
             report["memory"][name] = memory_report(program, args)
         reports.append(report)
     return reports
