@@ -247,6 +247,28 @@ def test_the_readme_example_prints_what_it_says():
     assert "PyTorch" not in done.stderr
 
 
+EXIT_DURING_A_STEP = """
+import sys, time
+from hybridlm import LLM, SamplingParams
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(2)  # so that the step ends while the interpreter shuts down
+
+sys.modules["slow_exit"] = SlowExit()
+llm = LLM("demo", enforce_eager=True, max_num_batched_tokens=4096)
+for token in (5, 6):  # the first round compiles
+    llm.engine.step()
+    llm.engine.add_request(str(token), {"prompt_token_ids": [token] * 3000}, SamplingParams(max_tokens=1))
+    llm.engine.step()
+"""
+
+
+def test_a_program_may_exit_while_a_step_is_running():
+    done = subprocess.run([sys.executable, "-c", EXIT_DURING_A_STEP], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_docs_list_every_option_and_sampling_setting():
     for page, declared in (("options.md", Options), ("python.md", SamplingParams)):
         text = (ROOT / "docs" / page).read_text()

@@ -102,7 +102,9 @@ class Runner:
         )
         sample = self.programs[ProgramId("sample", size)]
         samples, self._sampler_state = sample(self._sampler_state, weights, residual, inputs)
-        return jax.copy_to_host_async(samples)
+        # No copy to the host starts here. The last step may never be read, and a copy that ends while Python shuts
+        # down aborts the process.
+        return samples
 
     def _allocate(self) -> None:
         self.mover = Mover(self.programs)
