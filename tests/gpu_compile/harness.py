@@ -39,7 +39,7 @@ TARGETS = {
     "l40s": Target("NVIDIA L40S", 8, 9, 142, 1536, 99, 48),
 }
 MAX_SPILL_BYTES = {"h100": 0, "a100": 1023, "l40s": 1023}
-OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|paged_attention)_")
+OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention)")
 
 
 class KernelUsage(NamedTuple):
