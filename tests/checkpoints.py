@@ -5,6 +5,7 @@ transformers' initial weights forget within a few tokens, so a broken cache woul
 """
 
 import json
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -81,6 +82,14 @@ def tiny_config(*, tied=False, **overrides):
     return config
 
 
+def random_matrix(rng, *shape):
+    return (rng.uniform(-1, 1, shape) * (3 / shape[-1]) ** 0.5).astype(ml_dtypes.bfloat16)
+
+
+def random_norm(rng, size, centre=0):
+    return centre + rng.uniform(-0.4, 0.4, size)
+
+
 def long_memory_tensors(config, prefix="model.language_model."):
     """In bfloat16, as released, so that both dtypes compute with the same numbers."""
     text = config["text_config"]
@@ -89,12 +98,7 @@ def long_memory_tensors(config, prefix="model.language_model."):
     heads, kv_heads = text["num_attention_heads"], text["num_key_value_heads"]
     value_heads, value_size = text["linear_num_value_heads"], text["linear_value_head_dim"]
     channels = 2 * text["linear_num_key_heads"] * text["linear_key_head_dim"] + value_heads * value_size
-
-    def matrix(*shape):
-        return (rng.uniform(-1, 1, shape) * (3 / shape[-1]) ** 0.5).astype(ml_dtypes.bfloat16)
-
-    def norm(size, centre=0):
-        return centre + rng.uniform(-0.4, 0.4, size)
+    matrix, norm = partial(random_matrix, rng), partial(random_norm, rng)
 
     tensors = {"embed_tokens.weight": matrix(text["vocab_size"], hidden), "norm.weight": norm(hidden)}
     for index, kind in enumerate(text["layer_types"]):
@@ -140,7 +144,10 @@ def write_checkpoint(folder, config, tensors=None, *, shards=2):
     if tensors is None:
         return folder
     unused = np.zeros((4, 4), ml_dtypes.bfloat16)
-    tensors = {"model.visual.pos_embed.weight": unused, "mtp.fc.weight": unused, **tensors}
+    return write_shards(folder, {"model.visual.pos_embed.weight": unused, "mtp.fc.weight": unused, **tensors}, shards)
+
+
+def write_shards(folder, tensors, shards=2):
     weight_map = {}
     for index in range(shards):
         name = f"model.safetensors-{index + 1:05}-of-{shards:05}.safetensors"
