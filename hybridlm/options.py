@@ -15,7 +15,6 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "enable_lora": (False, None),
         "speculative_config": (None,),
         "quantization": (None,),
-        "tensor_parallel_size": (1,),
         "pipeline_parallel_size": (1,),
         "enable_chunked_prefill": (True, None),
         "tokenizer": (None,),
@@ -52,11 +51,12 @@ class Options:
         "auto", str, "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
     )
     load_format: str = _option(
-        "auto", str, "dummy makes random weights from config.json", choices=("auto", "safetensors", "dummy")
+        "auto", str, "dummy makes random weights from config.json", choices=("auto", "safetensors", "orbax", "dummy")
     )
     kernel_backend: str = _option(
         "auto", str, "auto is pallas on an NVIDIA GPU, else xla", choices=("auto", "pallas", "xla")
     )
+    tensor_parallel_size: int = _option(1, int, "devices that share the model", minimum=1)
     max_model_len: int | None = _option(None, int, "most tokens in a prompt and its answer", minimum=2)
     max_num_seqs: int | None = _option(None, int, "most sequences that run at once", minimum=1)
     max_num_batched_tokens: int | None = _option(None, int, "most tokens in one step", minimum=1)

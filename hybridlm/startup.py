@@ -9,11 +9,12 @@ from hybridlm.loop import Loop
 from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.vision import Vision, find_vision
-from hybridlm.models.weights import load_weights, randomize_weights
+from hybridlm.models.weights import load_weights, parameters, randomize_weights
 from hybridlm.options import Options
+from hybridlm.parallel.split import check_devices
 from hybridlm.request import RequestRules
 from hybridlm.request_factory import RequestFactory
-from hybridlm.runner.device import enable_compilation_cache, find_device, release_freed_memory
+from hybridlm.runner.device import enable_compilation_cache, find_device, find_group, release_freed_memory
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.saved_cache import CacheSaver
@@ -39,8 +40,10 @@ class EngineParts:
 def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     """A server turns `allow_image_paths` off, so that no client can have a file opened. No URL is ever fetched."""
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
-    device = find_device(options.gpu_share)
+    device = find_device(options.gpu_share, options.tensor_parallel_size)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
+    check_devices((param.split for param in parameters(model).values()), options.tensor_parallel_size)
+    group = find_group(options.tensor_parallel_size)
     found = find_vision(checkpoint, options, model.dtype)
     vision, tower = (found, found.tower) if isinstance(found, Vision) else (None, None)
     limits = fit_limits(options, model, device, vision)
@@ -66,13 +69,13 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
 
     enable_compilation_cache()
     if options.load_format == "dummy":
-        randomize_weights(model, options.seed)
+        randomize_weights(model, options.seed, group)
         if tower is not None:
-            randomize_weights(tower, options.seed + 1)
+            randomize_weights(tower, options.seed + 1, group)
     else:
-        load_weights(model, checkpoint, tower)
+        load_weights(model, tower, checkpoint, options.load_format, group)
     backend = device.backend(options.kernel_backend)
-    runner = Runner(model, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision)
+    runner = Runner(model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision)
     if not options.enforce_eager:
         runner.warm_up()
         release_freed_memory()

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 
 from hybridlm import LLM
+from hybridlm.models.convert import convert_model
 from hybridlm.options import Options
 from serving.chat import run_chat
 from serving.demo import run_demo
@@ -56,6 +57,12 @@ def _parser() -> ArgumentParser:
     serve.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     add_server_flags(serve)
     add_engine_flags(serve)
+    convert = commands.add_parser("convert", help="write the model as an Orbax checkpoint, for any parallel size")
+    convert.set_defaults(run=_convert)
+    convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    convert.add_argument("destination", metavar="DIR", help="a new folder")
+    convert.add_argument("--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8")
+    add_engine_flags(convert, only=("revision", "download_dir", "limit_mm_per_prompt"))
     return parser
 
 
@@ -79,6 +86,12 @@ def _chat(arguments: Namespace) -> int:
     check_files(arguments.images)
     llm = LLM(**engine_options(arguments))
     run_chat(llm, params, arguments.system_prompt, arguments.images, thinking=arguments.thinking)
+    return 0
+
+
+def _convert(arguments: Namespace) -> int:
+    convert_model(Options.from_keywords(engine_options(arguments)), arguments.destination)
+    print(f"Wrote {arguments.destination}. Give it as the model, to LLM or to any command.")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
@@ -19,11 +20,11 @@ _SAMPLING_FLAGS = (
 )
 
 
-def add_engine_flags(parser: ArgumentParser) -> None:
+def add_engine_flags(parser: ArgumentParser, only: Collection[str] | None = None) -> None:
     group = parser.add_argument_group("engine options")
     for option in fields(Options):
         rules = option.metadata
-        if not rules:
+        if not rules or (only is not None and option.name not in only):
             continue
         if rules["kind"] is bool:
             group.add_argument(_flag(option.name), action=BooleanOptionalAction, default=SUPPRESS, help=rules["help"])

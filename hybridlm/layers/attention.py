@@ -1,7 +1,7 @@
-"""The attention mixer: grouped heads, normed queries and keys, partial rotary positions and a gated output."""
+"""The attention mixer: grouped heads over paged keys and values."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext, write_rows
 from hybridlm.layers.dense import Linear, RMSNorm
 from hybridlm.layers.rotary import frequencies, interleaved_axes, rotate
+from hybridlm.parallel.split import Section, Split
 from pallas_kernels import paged_attention
 
 
@@ -24,51 +25,72 @@ class AttentionConfig:
     heads: int
     kv_heads: int
     head_size: int
-    rotary_size: int
-    rotary_base: float
-    rotary_sections: tuple[int, ...]
+    rotary_size: int = 0
+    """0 for no positions."""
+    rotary_base: float = 0.0
+    rotary_sections: tuple[int, ...] = ()
+    gated: bool = True
+    """Qwen's form: queries and keys are normed, and `q_proj` holds a gate for the output beside each head's query."""
+    scale: float | None = None
+    """Of the scores, if not the inverse root of the head size."""
 
-    def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "GatedAttention":
-        return GatedAttention(self, hidden_size, eps, dtype)
+    def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "Attention":
+        return Attention(self, hidden_size, eps, dtype)
+
+    def floats_per_token(self, devices: int) -> int:
+        return 4 * self.heads * self.head_size // devices
 
     def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> PagePool:
         shape = (sizes.pages, self.kv_heads, self.head_size)
         return PagePool(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
+    def pool_splits(self, sizes: PoolSizes) -> PagePool:
+        """The pool, with a split in place of each array."""
+        by_head: Any = Split(1, (Section("shared", self.kv_heads),))
+        return PagePool(by_head, by_head)
 
-class GatedAttention(nnx.Module):
+
+class Attention(nnx.Module):
     def __init__(self, config: AttentionConfig, hidden_size: int, eps: float, dtype: DTypeLike) -> None:
         self.config = config
-        self.q_proj = Linear(hidden_size, 2 * config.heads * config.head_size, dtype)
-        self.k_proj = Linear(hidden_size, config.kv_heads * config.head_size, dtype)
-        self.v_proj = Linear(hidden_size, config.kv_heads * config.head_size, dtype)
-        self.o_proj = Linear(config.heads * config.head_size, hidden_size, dtype)
-        self.q_norm = RMSNorm(config.head_size, eps)
-        self.k_norm = RMSNorm(config.head_size, eps)
+        heads = Section("heads", config.heads, config.head_size)
+        kv_heads = Section("shared", config.kv_heads, config.head_size)
+        self.q_proj = Linear(hidden_size, (heads._replace(width=(1 + config.gated) * config.head_size),), dtype)
+        self.k_proj = Linear(hidden_size, (kv_heads,), dtype)
+        self.v_proj = Linear(hidden_size, (kv_heads,), dtype)
+        self.o_proj = Linear((heads,), hidden_size, dtype)
+        if config.gated:
+            self.q_norm = RMSNorm(config.head_size, eps)
+            self.k_norm = RMSNorm(config.head_size, eps)
 
     def __call__(self, x: jax.Array, pool: PagePool, context: StepContext) -> tuple[jax.Array, PagePool]:
         config, batch, tokens = self.config, context.batch, len(x)
-        q, gate = jnp.split(self.q_proj(x).reshape(tokens, config.heads, -1), 2, axis=-1)
-        k = self.k_proj(x).reshape(tokens, config.kv_heads, -1)
-        v = self.v_proj(x).reshape(tokens, config.kv_heads, -1)
-        angles = self._angles(batch)[:, None]
-        q = rotate(self.q_norm(q), angles).astype(v.dtype)
-        k = rotate(self.k_norm(k), angles).astype(v.dtype)
+        q = self.q_proj(x).reshape(tokens, -1, (1 + config.gated) * config.head_size)
+        k = self.k_proj(x).reshape(tokens, -1, config.head_size)
+        v = self.v_proj(x).reshape(tokens, -1, config.head_size)
+        if config.gated:
+            q, gate = jnp.split(q, 2, axis=-1)
+            q, k = self.q_norm(q), self.k_norm(k)
+        if config.rotary_size:
+            angles = self._angles(batch)[:, None]
+            q, k = rotate(q, angles), rotate(k, angles)
+        q, k = q.astype(v.dtype), k.astype(v.dtype)
 
         # Written before any is read, so a segment sees the pages that another one fills in this step.
-        keys = write_rows(pool.keys, batch.write_pages, k)
-        values = write_rows(pool.values, batch.write_pages, v)
-        rows = context.num_decode_rows
+        pool = PagePool(write_rows(pool.keys, batch.write_pages, k), write_rows(pool.values, batch.write_pages, v))
+        rows, pages = context.num_decode_rows, (*pool, context.page_table)
         decoded = paged_attention.decode(
-            q[:rows], keys, values, context.page_table, batch.rows[:rows], batch.decode.lengths, backend=context.backend
+            q[:rows], *pages, batch.rows[:rows], batch.decode.lengths, scale=config.scale, backend=context.backend
         )
         prefilled = None
         if batch.prefill is not None:
             prefilled = paged_attention.prefill(
-                q, keys, values, context.page_table, batch.prefill.queries, backend=context.backend
+                q, *pages, batch.prefill.queries, scale=config.scale, backend=context.backend
             )
-        out = context.merge(decoded, prefilled) * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return self.o_proj(out.reshape(tokens, -1)), PagePool(keys, values)
+        out = context.merge(decoded, prefilled)
+        if config.gated:
+            out *= jax.nn.sigmoid(gate.astype(jnp.float32))
+        return self.o_proj(out.reshape(tokens, -1)), pool
 
     def _angles(self, batch: Batch) -> jax.Array:
         """For text, M-RoPE's three position axes are equal, which makes it the ordinary rotation."""

@@ -68,6 +68,14 @@ class StepContext(NamedTuple):
     def num_decode_rows(self) -> int:
         return len(self.batch.decode.lengths)
 
+    @property
+    def live(self) -> jax.Array:
+        """[T], false for padding."""
+        decoding = self.batch.decode.lengths > 0
+        if self.batch.prefill is None:
+            return decoding
+        return jnp.pad(decoding, (0, len(self.batch.rows) - len(decoding))) | (self.batch.prefill.tokens >= 0)
+
     def merge(self, decoded: jax.Array, prefilled: jax.Array | None) -> jax.Array:
         """Join kernel outputs, [R, H, D] and [T, H, D], by selection: a row that a kernel skipped may hold NaN."""
         decoded = jnp.where(self.batch.decode.lengths[:, None, None] > 0, decoded, 0)

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from hybridlm.layers.batch import Windows, read_rows, write_rows
-from hybridlm.layers.dense import parameter
+from hybridlm.layers.dense import Features, parameter
 
 
 class CausalConvolution(nnx.Module):
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, channels: Features, width: int, *, bias: bool = False) -> None:
         self.weight = parameter(channels, 1, width)
+        self.bias = parameter(channels) if bias else None
 
     def __call__(self, x: jax.Array, pool: jax.Array, windows: Windows) -> tuple[jax.Array, jax.Array]:
         """x: [T, C]; pool: [slots, width - 1, C]. Returns float32 [T, C] and the pool with the new windows."""
@@ -20,4 +21,6 @@ class CausalConvolution(nnx.Module):
         out = x * own_tap
         for tap, indices in zip(earlier_taps, windows.token_sources.T, strict=True):
             out += sources.at[indices].get(mode="clip") * tap
+        if self.bias is not None:
+            out += self.bias[...]
         return out, write_rows(pool, windows.write_slots, sources.at[windows.window_sources].get(mode="clip"))

@@ -1,4 +1,4 @@
-"""The layers that treat every token alike. Weights keep the names and layouts of transformers' checkpoints."""
+"""The layers that treat every token alike. Weights keep the layouts of transformers' checkpoints."""
 
 from typing import Any
 
@@ -7,9 +7,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from hybridlm.parallel.split import REPLICATED, Section, Split
 
-def parameter(*shape: int, dtype: DTypeLike = jnp.float32) -> nnx.Param[Any]:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype))
+type Features = int | tuple[Section, ...]
+"""The length of an axis that every device holds whole, or the sections of one that they divide."""
+
+
+def parameter(*axes: Features, dtype: DTypeLike = jnp.float32) -> nnx.Param[Any]:
+    """Only a shape so far. At most one axis is divided."""
+    shape, split = [], REPLICATED
+    for index, axis in enumerate(axes):
+        if not isinstance(axis, int):
+            split = Split(index, axis)
+        shape.append(axis if isinstance(axis, int) else split.length)
+    return nnx.Param(jax.ShapeDtypeStruct(tuple(shape), dtype), split=split)
 
 
 def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
@@ -21,7 +32,9 @@ def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None)
 
 
 class Linear(nnx.Module):
-    def __init__(self, in_features: int, out_features: int, dtype: DTypeLike) -> None:
+    """If the input features are divided, each device returns one term of the result."""
+
+    def __init__(self, in_features: Features, out_features: Features, dtype: DTypeLike) -> None:
         self.weight = parameter(out_features, in_features, dtype=dtype)
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
@@ -63,13 +76,3 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.float32)
         return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * (self.offset + self.weight[...])
-
-
-class GatedMLP(nnx.Module):
-    def __init__(self, hidden_size: int, width: int, dtype: DTypeLike) -> None:
-        self.gate_proj = Linear(hidden_size, width, dtype)
-        self.up_proj = Linear(hidden_size, width, dtype)
-        self.down_proj = Linear(width, hidden_size, dtype)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x).astype(jnp.float32)) * self.up_proj(x))

@@ -5,10 +5,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hybridlm.models import qwen3_5
+from hybridlm.models import quantization
+from hybridlm.models.families import FAMILIES, Family, qwen_vision
+from hybridlm.models.sources import Source
 from hybridlm.validation import integer
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo_model"
+CONVERTED_MANIFEST = "hybridlm_weights.json"
+CONVERTED_DATA = "weights"
+TOWER_PREFIX = "visual."
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
@@ -27,26 +32,41 @@ class Checkpoint:
             self.folder = self._download(list(_SMALL_FILES))
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
-        self.settings = self._read_json("config.json")
-        self._check_supported()
+        self.settings = self.read_json("config.json")
+        self._family = self._find_family()
         self.model_type: str = self.settings["model_type"]
         self.architectures: list[str] = self.settings.get("architectures") or []
-        self.config = qwen3_5.decoder_config(self.settings)
+        self.config = self._family.decoder_config(self.settings)
+        self.fp8_block = quantization.block_shape(self._name, self.settings, self.read_json("hf_quant_config.json"))
 
-    def tensor_names(self, path: tuple[str | int, ...]) -> list[str]:
-        return qwen3_5.tensor_names(self.config, path)
+    @property
+    def is_converted(self) -> bool:
+        return (self.folder / CONVERTED_MANIFEST).is_file()
 
-    def tower_tensor_names(self, path: tuple[str | int, ...]) -> list[str]:
-        return qwen3_5.tower_tensor_names(path)
+    def tensor_sources(self, name: str) -> list[Source]:
+        """For a parameter of the decoder, or with `TOWER_PREFIX`, of the vision tower."""
+        if name.startswith(TOWER_PREFIX):
+            return qwen_vision.tensor_sources(name.removeprefix(TOWER_PREFIX))
+        return self._family.tensor_sources(self.config, name)
+
+    def small_files(self) -> list[Path]:
+        """Settings, tokenizer and licence, but nothing that lists the weights."""
+        patterns = (*_SMALL_FILES, "*.model", "LICENSE*", "additional_chat_templates/*.jinja")
+        paths = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
+        return sorted(path for path in paths if path.name not in (_INDEX, CONVERTED_MANIFEST))
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """The folder, once it has these files."""
+        return self._download(patterns) if self._on_hub else self.folder
 
     def image_processor(self) -> dict[str, Any]:
         """Its settings, or none. transformers saves them inside the processor's, and prefers those."""
-        nested = self._read_json("processor_config.json").get("image_processor")
-        return nested if isinstance(nested, dict) else self._read_json("preprocessor_config.json")
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
 
     def end_token_ids(self) -> set[int]:
         ids = set()
-        for settings in (self.settings, self.settings.get("text_config"), self._read_json("generation_config.json")):
+        for settings in (self.settings, self.settings.get("text_config"), self.read_json("generation_config.json")):
             value = (settings or {}).get("eos_token_id")
             for token in value if isinstance(value, list) else [] if value is None else [value]:
                 ids.add(integer(f"eos_token_id in {self._name}", token, -1))
@@ -54,9 +74,9 @@ class Checkpoint:
 
     def shards(self) -> list[Path]:
         # As in transformers, a single file wins over an index, which an earlier save may have left behind.
-        index = {} if (self.folder / _SINGLE_FILE).is_file() else self._read_json(_INDEX)
+        index = {} if (self.folder / _SINGLE_FILE).is_file() else self.read_json(_INDEX)
         names = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
-        folder = self._download(names) if self._on_hub else self.folder
+        folder = self.fetch(names)
         for name in names:
             if not (folder / name).is_file():
                 raise ValueError(
@@ -65,20 +85,17 @@ class Checkpoint:
                 )
         return [folder / name for name in names]
 
-    def _check_supported(self) -> None:
+    def _find_family(self) -> Family:
         model_type = self.settings.get("model_type")
-        if model_type not in qwen3_5.MODEL_TYPES:
-            raise ValueError(
-                f"Unsupported architecture {self.settings.get('architectures')} (model_type {model_type!r}) in "
-                f"{self._name}. Use a dense Qwen3.5 model, such as Qwen/Qwen3.5-0.8B."
-            )
-        if quantization := self.settings.get("quantization_config"):
-            raise ValueError(
-                f"{self._name} uses {quantization.get('quant_method', 'a')} quantization, which is not supported. "
-                "Use the model's bfloat16 release."
-            )
+        for family in FAMILIES:
+            if model_type in family.MODEL_TYPES:
+                return family
+        raise ValueError(
+            f"Unsupported architecture {self.settings.get('architectures')} (model_type {model_type!r}) in "
+            f"{self._name}. Use a model of one of these families: {', '.join(family.NAME for family in FAMILIES)}."
+        )
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.folder / name
         try:

@@ -1,7 +1,7 @@
-"""The decoder that every family is an instance of."""
+"""The decoder that every family is an instance of. It runs on each device's part of the weights and the pools."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,67 +10,106 @@ from jax.typing import DTypeLike
 
 from hybridlm.layers.attention import AttentionConfig, PagePool
 from hybridlm.layers.batch import PoolSizes, StepContext
-from hybridlm.layers.dense import GatedMLP, Linear, RMSNorm
-from hybridlm.layers.gated_delta import GatedDeltaConfig, RecurrentPool
+from hybridlm.layers.dense import Linear, RMSNorm
+from hybridlm.layers.experts import ExpertsConfig
+from hybridlm.layers.mlp import MLPConfig
+from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool
+from hybridlm.parallel import collectives
+from hybridlm.parallel.split import Section
 
-type MixerConfig = AttentionConfig | GatedDeltaConfig
+type MixerConfig = AttentionConfig | RecurrentConfig
+type FeedForwardConfig = MLPConfig | ExpertsConfig
 type Pools = list[PagePool | RecurrentPool]
-"""One entry per layer."""
+"""One entry per mixer."""
+
+
+class LayerConfig(NamedTuple):
+    mixer: MixerConfig | None
+    mlp: FeedForwardConfig | None
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
     vocab_size: int
     hidden_size: int
-    mlp_width: int
     norm_eps: float
     tied_embeddings: bool
     max_positions: int
-    mixers: tuple[MixerConfig, ...]
+    layers: tuple[LayerConfig, ...]
+    norm_offset: float = 1.0
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def mixers(self) -> list[MixerConfig]:
+        return [layer.mixer for layer in self.layers if layer.mixer]
+
+    @property
+    def mlps(self) -> list[FeedForwardConfig]:
+        return [layer.mlp for layer in self.layers if layer.mlp]
 
     @property
     def window_size(self) -> int:
         """How many earlier tokens the convolutions see."""
-        widths = (mixer.convolution_width for mixer in self.mixers if isinstance(mixer, GatedDeltaConfig))
+        widths = (mixer.convolution_width for mixer in self.mixers if isinstance(mixer, RecurrentConfig))
         return max(widths, default=2) - 1
 
-    def empty_pools(self, sizes: PoolSizes, dtype: DTypeLike) -> Pools:
-        return [mixer.empty_pool(sizes, dtype) for mixer in self.mixers]
+    def pool_shapes(self, sizes: PoolSizes, dtype: DTypeLike) -> Pools:
+        return jax.eval_shape(lambda: [mixer.empty_pool(sizes, dtype) for mixer in self.mixers])
+
+    def pool_splits(self, sizes: PoolSizes) -> Pools:
+        return [mixer.pool_splits(sizes) for mixer in self.mixers]
+
+    def build_norm(self) -> RMSNorm:
+        return RMSNorm(self.hidden_size, self.norm_eps, self.norm_offset)
 
 
 class Block(nnx.Module):
-    def __init__(self, config: DecoderConfig, mixer: MixerConfig, dtype: DTypeLike) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mixer = mixer.build(config.hidden_size, config.norm_eps, dtype)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = GatedMLP(config.hidden_size, config.mlp_width, dtype)
-
-    def __call__(self, residual: jax.Array, pool: Any, context: StepContext) -> tuple[jax.Array, Any]:
-        mixed, pool = self.mixer(self.input_layernorm(residual), pool, context)
-        residual += mixed
-        return residual + self.mlp(self.post_attention_layernorm(residual)), pool
+    def __init__(self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike) -> None:
+        self.config = layer
+        if layer.mixer:
+            self.input_layernorm = config.build_norm()
+            self.mixer: Any = layer.mixer.build(config.hidden_size, config.norm_eps, dtype)
+        if layer.mlp:
+            self.post_attention_layernorm = config.build_norm()
+            self.mlp = layer.mlp.build(config.hidden_size, dtype)
 
 
 class Decoder(nnx.Module):
+    """The parameters' paths are part of two stored formats: the converted weights and the saved cache's fingerprint."""
+
     def __init__(self, config: DecoderConfig, dtype: DTypeLike) -> None:
         self.config = config
         self.dtype = jnp.dtype(dtype)
-        self.embed_tokens = Linear(config.hidden_size, config.vocab_size, dtype)
-        self.layers = nnx.List([Block(config, mixer, dtype) for mixer in config.mixers])
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.lm_head = None if config.tied_embeddings else Linear(config.hidden_size, config.vocab_size, dtype)
+        vocabulary = (Section("features", config.vocab_size),)
+        self.embed_tokens = Linear(config.hidden_size, vocabulary, dtype)
+        self.layers = nnx.List([Block(config, layer, dtype) for layer in config.layers])
+        self.norm = config.build_norm()
+        self.lm_head = None if config.tied_embeddings else Linear(config.hidden_size, vocabulary, dtype)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        return self.embed_tokens.weight[...].at[tokens].get(mode="clip")
+        table = self.embed_tokens.weight[...]
+        rows = tokens - collectives.rank() * len(table)
+        return collectives.total(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False))
 
     def __call__(self, embeddings: jax.Array, pools: Pools, context: StepContext) -> tuple[jax.Array, Pools]:
         """embeddings: [T, hidden]. Returns the residual stream, float32 [T, hidden], and the updated pools."""
-        residual = embeddings.astype(jnp.float32)
-        updated = []
-        for layer, pool in zip(self.layers, pools, strict=True):
-            residual, pool = layer(residual, pool, context)
-            updated.append(pool)
+        residual = embeddings.astype(jnp.float32) * self.config.embedding_scale
+        updated: Pools = []
+        for layer in self.layers:
+            if layer.config.mixer:
+                term, pool = layer.mixer(layer.input_layernorm(residual), pools[len(updated)], context)
+                residual = self._add(residual, term)
+                updated.append(pool)
+            if layer.config.mlp:
+                residual = self._add(residual, layer.mlp(layer.post_attention_layernorm(residual), context))
         return residual, updated
 
     def logits(self, residual: jax.Array) -> jax.Array:
-        return (self.lm_head or self.embed_tokens)(self.norm(residual), jnp.float32)
+        own = (self.lm_head or self.embed_tokens)(self.norm(residual), jnp.float32)
+        return collectives.joined(own)[:, : self.config.vocab_size] * self.config.logit_scale
+
+    def _add(self, residual: jax.Array, term: jax.Array) -> jax.Array:
+        """`term` is this device's share of a layer's output."""
+        return residual + collectives.total(term).astype(jnp.float32) * self.config.residual_scale

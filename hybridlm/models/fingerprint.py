@@ -1,4 +1,4 @@
-"""Names a model by everything that its cached pages and states depend on.
+"""Names a model by everything that its cached pages and states depend on, alike at every parallel size.
 
 Saved caches carry this name. Changing how it is computed takes a new format version.
 """
@@ -11,8 +11,10 @@ import numpy as np
 from flax import nnx
 
 from hybridlm.layers.attention import AttentionConfig
+from hybridlm.layers.experts import ExpertsConfig
+from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.layers.vision import VisionTower
-from hybridlm.models.decoder import Decoder
+from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.models.weights import parameters
 
 
@@ -24,7 +26,7 @@ def fingerprint(model: Decoder) -> str:
         else [mixer.key_heads, mixer.value_heads]
         for mixer in model.config.mixers
     ]
-    return _digest([model.config.norm_eps, mixers], model)
+    return _digest([model.config.norm_eps, mixers, *_further_settings(model.config)], model)
 
 
 def vision_fingerprint(model: Decoder, tower: VisionTower) -> str:
@@ -33,12 +35,27 @@ def vision_fingerprint(model: Decoder, tower: VisionTower) -> str:
     return _digest([tower.config.heads, tower.config.rotary_base, sections], tower)
 
 
+def _further_settings(config: DecoderConfig) -> list[object]:
+    """A setting counts only in the models that use it, so a new one leaves the other models' names as they are."""
+    scales = [config.norm_offset, config.embedding_scale, config.residual_scale]
+    routers = (mlp.router for mlp in config.mlps if isinstance(mlp, ExpertsConfig))
+    return [
+        *([] if scales == [1, 1, 1] else scales),
+        *(mixer.scale for mixer in config.mixers if isinstance(mixer, AttentionConfig) and mixer.scale),
+        *(mixer.step_limits for mixer in config.mixers if isinstance(mixer, Mamba2Config)),
+        *([router.active, router.groups, router.active_groups, router.normalized, router.scale] for router in routers),
+    ]
+
+
 def _digest(settings: list[object], model: nnx.Module) -> str:
     digest = hashlib.sha256(json.dumps(settings).encode())
-    for name, param in sorted((".".join(map(str, path)), param) for path, param in parameters(model)):
+    for name, param in sorted(parameters(model).items()):
         weight = param.get_value()
-        if jax.default_backend() != "cpu":  # through a passing copy, as JAX keeps the host's view of what it reads
+        devices = weight.sharding.num_devices
+        # Through a passing copy, as JAX keeps the host's view of what it reads. A single CPU device needs no copy.
+        if jax.default_backend() != "cpu" or devices > 1:
             weight = jax.device_put(weight, weight.sharding.with_memory_kind("pinned_host"))
-        digest.update(f"{name}{weight.shape}".encode())
-        digest.update(np.asarray(weight).view(np.uint8).data)
+        whole = param.split.whole(np.asarray(weight), devices)
+        digest.update(f"{name}{whole.shape}".encode())
+        digest.update(whole.view(np.uint8).data)
     return digest.hexdigest()

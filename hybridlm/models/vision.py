@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
 from hybridlm.inputs.images.settings import read_settings
 from hybridlm.layers.vision import VisionTower
-from hybridlm.models import qwen3_5
 from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.models.families import qwen_vision
 from hybridlm.options import Options
 
 logger = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ def find_vision(checkpoint: Checkpoint, options: Options, dtype: DTypeLike) -> V
     if not processor:
         logger.warning("Only text is served: the model has a vision tower, but no preprocessor_config.json.")
         return NoImages("the model has no preprocessor_config.json")
-    config = qwen3_5.tower_config(checkpoint.settings, checkpoint.config.hidden_size)
-    token_id, video_token_id = qwen3_5.placeholder_ids(checkpoint.settings, checkpoint.config.vocab_size)
+    config = qwen_vision.tower_config(checkpoint.settings, checkpoint.config.hidden_size)
+    token_id, video_token_id = qwen_vision.placeholder_ids(checkpoint.settings, checkpoint.config.vocab_size)
     settings = read_settings(
         processor,
         options.mm_processor_kwargs or {},

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from hybridlm.parallel.split import REPLICATED
+
 type TowerStage = Literal["embed_pixels", "embed_patches", "tower_block", "merge_patches"]
 
 
@@ -28,6 +30,10 @@ class ProgramId(NamedTuple):
 
 class Definition(NamedTuple):
     function: Callable[..., Any]
+    """What each device does with its parts of the arguments."""
     arguments: tuple[Any, ...]
     """Examples, of which only shapes and dtypes count."""
     donated: tuple[int, ...] = (0,)
+    splits: Any = REPLICATED
+    """Of the arguments. One split may stand for a whole subtree."""
+    result_splits: Any = REPLICATED

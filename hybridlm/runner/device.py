@@ -12,6 +12,7 @@ import jax
 import psutil
 from jax.experimental.compilation_cache import compilation_cache
 
+from hybridlm.parallel.group import DeviceGroup
 from pallas_kernels import Backend
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,11 @@ class Device(NamedTuple):
         return "pallas" if self.is_gpu else "interpret"
 
 
-def find_device(gpu_share: float | None = None) -> Device:
-    """`gpu_share` of the card is asked for, with a little more for the allocator's gaps. None asks for nearly all."""
+def find_device(gpu_share: float | None = None, count: int = 1) -> Device:
+    """What each of the first `count` devices offers at least.
+
+    `gpu_share` of a card is asked for, with a little more for the allocator's gaps. None asks for nearly all.
+    """
     if jax.config.jax_enable_x64:
         raise ValueError("JAX's 64-bit mode (JAX_ENABLE_X64, jax_enable_x64) is not supported. Turn it off.")
     # This has no effect once JAX has started. The card then seems smaller than it is, which is safe.
@@ -47,11 +51,24 @@ def find_device(gpu_share: float | None = None) -> Device:
     is_gpu = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     if device.platform == "cpu" and not jax.config.jax_platforms and shutil.which("nvidia-smi"):
         logger.warning("Running on the CPU, as JAX found no GPU. To use one, install hybridlm with its `cuda` extra.")
-    if (memory := device.memory_stats()) and "bytes_limit" in memory:
-        limit = memory["bytes_limit"]
-        return Device(device.device_kind, is_gpu, int(limit / fraction), limit - memory["bytes_in_use"])
+    memories = [each.memory_stats() or {} for each in jax.devices()[:count]]
+    if "bytes_limit" in memories[0]:
+        limit = min(memory["bytes_limit"] for memory in memories)
+        free = min(memory["bytes_limit"] - memory["bytes_in_use"] for memory in memories)
+        return Device(device.device_kind, is_gpu, int(limit / fraction), free)
     host = psutil.virtual_memory()
-    return Device(device.device_kind, is_gpu, host.total, host.available)
+    return Device(device.device_kind, is_gpu, host.total // count, host.available // count)
+
+
+def find_group(count: int) -> DeviceGroup:
+    devices = jax.local_devices()
+    if count > len(devices):
+        hint = f" To simulate them, set JAX_NUM_CPU_DEVICES={count}." if devices[0].platform == "cpu" else ""
+        raise ValueError(
+            f"tensor_parallel_size={count} needs {count} devices, and JAX finds {len(devices)} "
+            f"({devices[0].device_kind}).{hint}"
+        )
+    return DeviceGroup(devices[:count])
 
 
 def enable_compilation_cache() -> None:

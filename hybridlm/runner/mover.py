@@ -1,7 +1,7 @@
 """Carries out a plan's transfers, between the pools and pinned host memory, without waiting for them."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from hybridlm.cache.transfers import PAGE_BLOCK_SIZES, Block, Install, Offload, Settle, Transfer
 from hybridlm.models.decoder import Pools
 from hybridlm.models.weights import size_in_bytes
+from hybridlm.parallel.split import REPLICATED, Split
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.programs import Programs
 
@@ -29,9 +30,6 @@ type Arrays = dict[str, jax.Array]
 class Mover:
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
-        device = jax.devices()[0]
-        self._on_device = jax.sharding.SingleDeviceSharding(device)
-        self._on_host = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
         self._prefetched: dict[Block, Arrays] = {}
         self._copying: deque[Any] = deque()
 
@@ -46,7 +44,7 @@ class Mover:
                     pools = self._programs[SETTLE](pools, *np.array(transfer, np.int32))
                 case Offload(block, indices) if block.references or block.awaited:
                     read = self._programs[ProgramId("read_slot" if block.kind == "slot" else "read_pages", block.size)]
-                    block.data = self._bounded(jax.device_put(read(pools, indices), self._on_host))
+                    block.data = self._bounded(self._put(read(pools, indices), "pinned_host"))
                 case Install(block, indices):
                     write = ProgramId("write_slot" if block.kind == "slot" else "write_pages", block.size)
                     arrays = self._prefetched.pop(block, None) or self._bounded(self._to_device(block))
@@ -57,10 +55,29 @@ class Mover:
 
     def pin(self, arrays: dict[str, np.ndarray]) -> Arrays:
         """A copy in pinned host memory."""
-        return jax.device_put(arrays, self._on_host, may_alias=False)
+        return self._put(arrays, "pinned_host", may_alias=False)
+
+    def whole(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A block's arrays as a single device would hold them. Other arrays pass through."""
+        return self._each(Split.whole, arrays)
+
+    def spread(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The inverse of `whole`."""
+        return self._each(Split.spread, arrays)
+
+    def _each(
+        self, change: Callable[[Split, np.ndarray, int], np.ndarray], arrays: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        splits, devices = self._programs.block_splits, self._programs.group.size
+        return {name: change(splits.get(name, REPLICATED), array, devices) for name, array in arrays.items()}
 
     def _to_device(self, block: Block) -> Arrays:
-        return jax.device_put(block.data, self._on_device)
+        return self._put(block.data, "device")
+
+    def _put(self, arrays: dict[str, Any], memory_kind: str, may_alias: bool | None = None) -> Arrays:
+        group, splits = self._programs.group, self._programs.block_splits
+        shardings = {name: group.sharding(splits[name], memory_kind) for name in arrays}
+        return jax.device_put(arrays, shardings, may_alias=may_alias)
 
     def _bounded(self, arrays: Arrays) -> Arrays:
         self._copying.append(arrays)

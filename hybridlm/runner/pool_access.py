@@ -7,12 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from hybridlm.layers.batch import write_rows
-from hybridlm.layers.gated_delta import RecurrentPool
+from hybridlm.layers.recurrent import RecurrentPool
 from hybridlm.models.decoder import Pools
+from hybridlm.parallel.split import Split
 from pallas_kernels import Backend
 
 PAGE_ARRAYS = ("keys", "values")
 SLOT_ARRAYS = ("states", "windows")
+
+
+def block_splits(pool_splits: Pools) -> dict[str, Split]:
+    """By name. A block is divided among the devices as the pools are."""
+    names = (*PAGE_ARRAYS, *SLOT_ARRAYS)
+    splits = {name: getattr(pool, name) for pool in pool_splits for name in names if name in pool._fields}
+    return {name: Split(split.axis + 1, split.sections) for name, split in splits.items()}
 
 
 def read(pools: Pools, indices: jax.Array, *, names: Sequence[str]) -> dict[str, jax.Array]:

@@ -1,9 +1,9 @@
 """The few programs that run on the device, each compiled ahead of time for the sizes of one bucket axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.models.decoder import Decoder, Pools
+from hybridlm.parallel.group import DeviceGroup
+from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import pool_access, sampler
 from hybridlm.runner.definition import Definition, ProgramId
 from hybridlm.runner.packing import pack, padded
@@ -33,10 +35,17 @@ class Programs:
     """Needs only the shapes of the model's weights. It flattens the model once, so no step walks it."""
 
     def __init__(
-        self, model: Decoder, limits: Limits, backend: Backend, max_logprobs: int, tower: TowerPrograms | None = None
+        self, model: Decoder, group: DeviceGroup, limits: Limits, backend: Backend, max_logprobs: int, tower: TowerPrograms | None = None
     ) -> None:
+        self.group = group
         self.tower = tower
-        self.weights, self._structure = jax.tree.flatten(nnx.state(model))
+        state = nnx.state(model)
+        self.weights, self._structure = jax.tree.flatten(state)
+        params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Param))
+        self._weight_splits = [param.split for param in params]
+        self._pool_splits = model.config.pool_splits(pool_sizes(limits))
+        self._memory_splits = Memory(self._pool_splits, cast(Any, REPLICATED))
+        self.block_splits = pool_access.block_splits(self._pool_splits)
         self._graph = nnx.graphdef(model)
         self._config, self._dtype = model.config, model.dtype
         self._limits = limits
@@ -66,56 +75,79 @@ class Programs:
             executor.shutdown(cancel_futures=True)
 
     def empty_memory(self) -> Memory:
-        limits = self._limits
-        return Memory(
-            self._config.empty_pools(pool_sizes(limits), self._dtype),
-            jnp.zeros((limits.max_num_seqs, limits.max_model_len), jnp.int32),
-        )
+        return self.group.zeros(self._memory_shapes(), self._memory_splits)
 
     def empty_embeddings(self) -> jax.Array | None:
         """The pool that the vision tower writes and prefill reads."""
-        shape = self._limits.embedding_rows, self._config.hidden_size
-        return None if self.tower is None else jnp.zeros(shape, self._dtype)
+        return self.group.zeros(self._embeddings_shape(), REPLICATED)
 
     def empty_sampler_state(self) -> sampler.SamplerState:
-        return sampler.empty_state(self._limits.max_num_seqs, self._config.vocab_size)
+        return self.group.zeros(self._sampler_shapes(), REPLICATED)
 
     def pack(self, plan: Plan, program: ProgramId) -> Batch:
         window_size, with_prefill = self._config.window_size, program.kind == "prefill"
         return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
 
-    def define(self, program: ProgramId) -> Definition:
-        embeddings = jax.eval_shape(self.empty_embeddings)
-        if self.tower is not None and program.kind in STAGES:
+    def define(self, program: ProgramId) -> tuple[Callable[..., Any], tuple[Any, ...], tuple[int, ...]]:
+        """The function for the whole group, its abstract arguments, and which of them are donated."""
+        function, arguments, donated, splits, result_splits = self._definition(program)
+        return self.group.on_each(function, splits, result_splits), self.group.describe(arguments, splits), donated
+
+    def _definition(self, program: ProgramId) -> Definition:
+        embeddings = self._embeddings_shape()
+        if self.tower is not None and embeddings is not None and program.kind in STAGES:
             return self.tower.define(program, embeddings)
-        memory, state = jax.eval_shape(self.empty_memory), jax.eval_shape(self.empty_sampler_state)
+        memory, state = self._memory_shapes(), self._sampler_shapes()
         num_rows, vocab_size = state.biases.shape
         integers = padded([], program.size, 0)
         match program.kind:
             case "prefill" | "decode":
-                batch = self.pack(Plan(), program)
-                return Definition(self._forward, (memory, self.weights, state.last_tokens, batch, embeddings))
+                return Definition(
+                    self._forward,
+                    (memory, self.weights, state.last_tokens, self.pack(Plan(), program), embeddings),
+                    splits=(self._memory_splits, self._weight_splits, *[REPLICATED] * 3),
+                    result_splits=(self._memory_splits, REPLICATED),
+                )
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
                 inputs = RowSettings(num_rows, vocab_size).gather(integers, integers)
-                return Definition(self._sample, (state, self.weights, residual, inputs))
+                splits = REPLICATED, self._weight_splits, REPLICATED, REPLICATED
+                return Definition(self._sample, (state, self.weights, residual, inputs), splits=splits)
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
             case "set_sampler_row":
                 tables = np.zeros(vocab_size, np.int32), np.zeros(vocab_size, np.float32)
                 return Definition(sampler.set_row, (state, np.int32(0), *tables))
-            case "settle":
-                settle = partial(pool_access.settle, backend=self._backend)
-                return Definition(settle, (memory.pools, *np.zeros(4, np.int32)))
+        return self._pool_definition(program, memory.pools, integers)
+
+    def _pool_definition(self, program: ProgramId, pools: Pools, indices: Any) -> Definition:
+        splits = self._pool_splits
+        if program.kind == "settle":
+            settle = partial(pool_access.settle, backend=self._backend)
+            return Definition(settle, (pools, *np.zeros(4, np.int32)), (0,), (splits, *[REPLICATED] * 4), splits)
         names = pool_access.SLOT_ARRAYS if program.kind.endswith("slot") else pool_access.PAGE_ARRAYS
         read = partial(pool_access.read, names=names)
+        block = jax.eval_shape(read, pools, indices)
+        block_splits = {name: self.block_splits[name] for name in block}
         if program.kind.startswith("read"):
-            return Definition(read, (memory.pools, integers), donated=())
-        return Definition(pool_access.write, (memory.pools, integers, jax.eval_shape(read, memory.pools, integers)))
+            return Definition(read, (pools, indices), (), (splits, REPLICATED), block_splits)
+        return Definition(pool_access.write, (pools, indices, block), (0,), (splits, REPLICATED, block_splits), splits)
 
     def _lower(self, program: ProgramId) -> jax.stages.Lowered:
         function, arguments, donated = self.define(program)
         return jax.jit(function, donate_argnums=donated).lower(*arguments)
+
+    def _memory_shapes(self) -> Memory:
+        limits = self._limits
+        page_table: Any = jax.ShapeDtypeStruct((limits.max_num_seqs, limits.max_model_len), jnp.int32)
+        return Memory(self._config.pool_shapes(pool_sizes(limits), self._dtype), page_table)
+
+    def _embeddings_shape(self) -> jax.ShapeDtypeStruct | None:
+        shape = self._limits.embedding_rows, self._config.hidden_size
+        return None if self.tower is None else jax.ShapeDtypeStruct(shape, self._dtype)
+
+    def _sampler_shapes(self) -> sampler.SamplerState:
+        return jax.eval_shape(lambda: sampler.empty_state(self._limits.max_num_seqs, self._config.vocab_size))
 
     def _model(self, weights: list[jax.Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))

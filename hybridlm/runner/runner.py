@@ -8,6 +8,7 @@ import numpy as np
 from hybridlm.cache.transfers import Transfer
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.vision import Vision
+from hybridlm.parallel.group import DeviceGroup
 from hybridlm.runner.buckets import Buckets, round_up
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.mover import MOVES, SETTLE, Mover
@@ -32,6 +33,7 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
+        group: DeviceGroup,
         limits: Limits,
         backend: Backend,
         *,
@@ -40,7 +42,7 @@ class Runner:
         vision: Vision | None = None,
     ) -> None:
         tower = None if vision is None else TowerPrograms(vision, limits.max_model_len, on_gpu=on_gpu)
-        self.programs = Programs(model, limits, backend, max_logprobs, tower)
+        self.programs = Programs(model, group, limits, backend, max_logprobs, tower)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
         self._limits = limits
         self._vocab_size = model.config.vocab_size

@@ -1,17 +1,19 @@
-"""Fits the options that were left open to the model and the device, before any weight is loaded."""
+"""Fits the options that were left open to the model and the device, before any weight is loaded.
+
+All bytes are one device's, except the host tier's.
+"""
 
 import logging
 
-import jax
 import psutil
 
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.layers.batch import PoolSizes
-from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.models.vision import Vision
-from hybridlm.models.weights import size_in_bytes
+from hybridlm.models.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.options import Options
+from hybridlm.parallel.group import bytes_per_device
 from hybridlm.runner.device import Device
 from hybridlm.runner.mover import MAX_STAGED_BYTES
 from hybridlm.runner.tower_programs import TowerPrograms
@@ -34,19 +36,19 @@ _WITHOUT_TOWER = "limit_mm_per_prompt={'image': 0}"
 
 
 def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision | None = None) -> Limits:
-    config = model.config
+    config, devices = model.config, options.tensor_parallel_size
     if options.max_model_len and options.max_model_len > config.max_positions:
         raise ValueError(
             f"max_model_len={options.max_model_len} is above the model's {config.max_positions} positions."
         )
-    page_bytes, slot_bytes = pool_bytes(model, PoolSizes(pages=1)), pool_bytes(model, PoolSizes(slots=1))
+    page_bytes, slot_bytes = (pool_bytes(model, one, devices) for one in (PoolSizes(pages=1), PoolSizes(slots=1)))
     caching = options.enable_prefix_caching
     reserves = caching and options.mamba_save_last_snapshot
     ring_length = options.linear_replayssm_cache_len if options.enable_linear_replayssm else 0
     longest = options.max_model_len or config.max_positions
     # Beside its slots and its ring, a running sequence has a row in the page table and in the sampler's two tables.
     own_sizes = PoolSizes(slots=1 + reserves, ring_rows=1, ring_length=ring_length)
-    row_bytes = pool_bytes(model, own_sizes) + 4 * longest + 8 * config.vocab_size
+    row_bytes = pool_bytes(model, own_sizes, devices) + 4 * longest + 8 * config.vocab_size
     rows, pages = options.max_num_seqs, options.kv_cache_tokens
     snapshots = options.num_snapshot_slots if caching else 0
     given = (rows or 0) * row_bytes + (1 + (snapshots or 0)) * slot_bytes
@@ -58,7 +60,7 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
     if options.host_cache_bytes and device.is_gpu:
         spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
     batched_tokens, most_rows = _fit_step(options, config, device, int((spare - given) * _WORKSPACE_SHARE))
-    spare -= workspace_bytes(config, batched_tokens, most_rows)
+    spare -= workspace_bytes(config, batched_tokens, most_rows, devices)
 
     # The embedding pool has a row for each page, up to `most_embeddings`.
     most_embeddings = 0 if vision is None else max(longest, _EMBEDDED_STEPS * batched_tokens)
@@ -68,7 +70,8 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
 
     budget = spare - given
     if not device.is_gpu:
-        budget = min(budget, max(_CPU_POOL_BYTES - given, _CPU_POOL_BYTES // 2))
+        usual = _CPU_POOL_BYTES // devices
+        budget = min(budget, max(usual - given, usual // 2))
     if rows is None:
         rows = _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
         budget -= rows * row_bytes
@@ -94,7 +97,7 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
         reserves_boundaries=reserves,
         snapshot_interval=options.mamba_state_cache_interval if caching else 0,
         ring_length=ring_length,
-        host=_checked(HostBudget(options.host_cache_bytes, page_bytes, slot_bytes)),
+        host=_checked(HostBudget(options.host_cache_bytes, devices * page_bytes, devices * slot_bytes)),
         embedding_rows=min(pages, most_embeddings),
     )
     needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
@@ -111,7 +114,8 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
 
 
 def _bytes_beside_weights(options: Options, model: Decoder, device: Device, vision: Vision | None) -> int:
-    usable, weight_bytes = device.free_bytes, size_in_bytes([model, vision and vision.tower])
+    usable = device.free_bytes
+    weight_bytes = weight_bytes_per_device(model, options.tensor_parallel_size) + size_in_bytes(vision and vision.tower)
     if device.is_gpu and options.gpu_share is not None:
         usable = min(usable, int(options.gpu_share * device.total_bytes))
     if weight_bytes >= usable:
@@ -119,10 +123,10 @@ def _bytes_beside_weights(options: Options, model: Decoder, device: Device, visi
             "Choose a smaller model",
             *(["dtype=bfloat16"] if model.dtype != "bfloat16" else []),
             *([_WITHOUT_TOWER] if vision else []),
-            *(["a higher gpu_memory_utilization"] if device.is_gpu else []),
+            *(["a higher gpu_memory_utilization", "a higher tensor_parallel_size"] if device.is_gpu else []),
         ]
         raise ValueError(
-            f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of memory in "
+            f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of its memory in "
             f"{model.dtype}, and {device.name} has {usable / _GIB:.1f} GiB to use. "
             f"{', '.join(remedies)} or a larger device."
         )
@@ -134,20 +138,22 @@ def _fit_step(options: Options, config: DecoderConfig, device: Device, budget: i
     for halvings in range(5):
         tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 512) >> halvings
         rows = options.max_num_seqs or min((256 if device.is_gpu else 32) >> halvings, tokens)
-        if workspace_bytes(config, tokens, rows) <= budget:
+        if workspace_bytes(config, tokens, rows, options.tensor_parallel_size) <= budget:
             break
     return tokens, rows
 
 
-def workspace_bytes(config: DecoderConfig, tokens: int, rows: int) -> int:
+def workspace_bytes(config: DecoderConfig, tokens: int, rows: int, devices: int = 1) -> int:
     """A bound on the temporaries of the largest forward pass plus those of the sampler."""
-    channels = max((mixer.channels for mixer in config.mixers if isinstance(mixer, GatedDeltaConfig)), default=0)
-    return 4 * (tokens * (4 * config.hidden_size + 2 * config.mlp_width + 4 * channels) + 8 * rows * config.vocab_size)
+    mixer = max((mixer.floats_per_token(devices) for mixer in config.mixers), default=0)
+    mlp = max((mlp.floats_per_token(config.hidden_size, devices) for mlp in config.mlps), default=0)
+    return 4 * (tokens * (4 * config.hidden_size + mixer + mlp) + 8 * rows * config.vocab_size)
 
 
-def pool_bytes(model: Decoder, sizes: PoolSizes) -> int:
+def pool_bytes(model: Decoder, sizes: PoolSizes, devices: int = 1) -> int:
     """At least 1, as a model may lack one kind of layer."""
-    return max(1, size_in_bytes(jax.eval_shape(lambda: model.config.empty_pools(sizes, model.dtype))))
+    config = model.config
+    return max(1, bytes_per_device(config.pool_shapes(sizes, model.dtype), config.pool_splits(sizes), devices))
 
 
 def _checked(host: HostBudget) -> HostBudget:

@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+
+from hybridlm.storage import restore_arrays, save_arrays, sync
 
 FORMAT = "hybridlm prefix cache"
 VERSION = 2
@@ -32,8 +33,7 @@ class Writer:
         self.parts: list[dict[str, Any]] = []
 
     def add_part(self, arrays: Part, entries: list[dict[str, Any]]) -> None:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(self._data / str(len(self.parts)), arrays)
+        save_arrays(self._data / str(len(self.parts)), arrays)
         self.parts.append({"entries": entries})
 
 
@@ -54,14 +54,13 @@ def writing(folder: Path, header: dict[str, Any]) -> Iterator[Writer]:
         }
         draft = data / _MANIFEST
         draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, "sha256": _hash_json(body), "body": body}))
-        for path in (*data.rglob("*"), data):
-            _sync(path)
+        sync(*data.rglob("*"), data)
         os.replace(draft, folder / _MANIFEST)
     except BaseException:
         if not _is_current(folder, data):
             shutil.rmtree(data, ignore_errors=True)
         raise
-    _sync(folder)
+    sync(folder)
     for path in folder.iterdir():
         if _DATA_NAME.fullmatch(path.name) and path.name != data.name:
             shutil.rmtree(path, ignore_errors=True)
@@ -94,8 +93,7 @@ class Reader:
                 raise self._damaged(f"{self._data.name}/{name}")
 
     def part(self, index: int) -> Part:
-        with _checkpointer() as checkpointer:
-            return jax.tree.map(np.asarray, checkpointer.restore(self._data / str(index)))
+        return restore_arrays(self._data / str(index))
 
     def _damaged(self, name: str) -> ValueError:
         return ValueError(
@@ -106,12 +104,6 @@ class Reader:
 
 def holds_a_save(folder: Path) -> bool:
     return (folder / _MANIFEST).exists()
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint  # takes seconds, and most programs never save
-
-    return orbax.checkpoint.PyTreeCheckpointer()
 
 
 def check_is_ours(folder: Path) -> None:
@@ -137,12 +129,3 @@ def _hash(path: Path) -> str:
 
 def _hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,7 +1,7 @@
 """Lays the cache's entries out as the arrays and records of a save's parts, and finds them there again."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ _PART_BYTES = 256 << 20
 """A part ends with the entry that takes it past this size. It bounds the host memory that a save or a load needs."""
 
 
-def write_entries(writer: Writer, entries: Iterable[Entry]) -> None:
+def write_entries(writer: Writer, entries: Iterable[Entry], whole: Callable[[Part], Part]) -> None:
+    """`whole` takes arrays from the devices' layout to a single device's, which is the one that is stored."""
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     records: list[dict[str, Any]] = []
     size = 0
@@ -33,10 +34,10 @@ def write_entries(writer: Writer, entries: Iterable[Entry]) -> None:
         label = entry.label._asdict() | {"reason": entry.label.reason.name.lower()}
         records.append({"parent": entry.parent, "start": entry.start, "length": len(entry.tokens), **label})
         if size >= _PART_BYTES:
-            writer.add_part(_joined(columns), records)
+            writer.add_part(whole(_joined(columns)), records)
             columns, records, size = defaultdict(list), [], 0
     if records:
-        writer.add_part(_joined(columns), records)
+        writer.add_part(whole(_joined(columns)), records)
 
 
 def _joined(columns: dict[str, list[np.ndarray]]) -> Part:
@@ -51,8 +52,8 @@ class _Place(NamedTuple):
 
 
 class SavedEntries:
-    def __init__(self, reader: Reader) -> None:
-        self._part = lru_cache(maxsize=2)(reader.part)
+    def __init__(self, reader: Reader, spread: Callable[[Part], Part]) -> None:
+        self._part = lru_cache(maxsize=2)(lambda index: spread(reader.part(index)))
         self._places: list[_Place] = []
         self._tokens: dict[int, Keys] = {}
         for index, part in enumerate(reader.header["parts"]):

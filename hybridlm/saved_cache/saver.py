@@ -36,7 +36,7 @@ class CacheSaver:
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"dtype": self._model.dtype.name, "model": self._fingerprint, "vision": self._vision_fingerprint}
         with self._loop.paused(), writing(_folder(path), header) as writer:
-            write_entries(writer, self._filled_entries())
+            write_entries(writer, self._filled_entries(), self._loop.runner.mover.whole)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         reader = Reader(_folder(path))
@@ -51,7 +51,7 @@ class CacheSaver:
             logger.warning("Nothing is loaded from %s, as enable_prefix_caching is off.", path)
             return
 
-        saved = SavedEntries(reader)
+        saved = SavedEntries(reader, self._loop.runner.mover.spread)
         left_out = with_images = 0
         with self._loop.paused():
             for index in range(len(saved)):

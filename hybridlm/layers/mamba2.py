@@ -1,0 +1,81 @@
+"""The Mamba2 mixer. Its groups are the key heads: B is the key, C the query and x the value."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from hybridlm.layers.batch import StepContext
+from hybridlm.layers.convolution import CausalConvolution
+from hybridlm.layers.dense import Linear, parameter
+from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
+from hybridlm.parallel import collectives
+from hybridlm.parallel.split import Section
+from pallas_kernels import ssd
+from pallas_kernels.ssd import replay
+
+_RULE = Rule(ssd.scan, ssd.decode, replay.decode)
+
+
+@dataclass(frozen=True)
+class Mamba2Config(RecurrentConfig):
+    convolution_bias: bool = True
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def channels(self) -> tuple[Section, ...]:
+        return self.values, self.keys, self.keys
+
+    def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "Mamba2":
+        return Mamba2(self, hidden_size, eps, dtype)
+
+
+class GroupNorm(nnx.Module):
+    """An RMS norm over all the heads of each group, which may lie on several devices. Takes and returns float32."""
+
+    def __init__(self, config: Mamba2Config, eps: float) -> None:
+        self.weight = parameter((config.values,))
+        self.groups = config.key_heads
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        devices, tokens = collectives.num_devices(), len(x)
+        grouped = x.reshape(tokens, max(1, self.groups // devices), -1)
+        squares = jnp.mean(grouped * grouped, axis=2)
+        if devices > self.groups:
+            by_group = collectives.joined(squares).reshape(tokens, self.groups, -1).mean(axis=2)
+            squares = by_group[:, collectives.rank() * self.groups // devices, None]
+        return (grouped * jax.lax.rsqrt(squares[:, :, None] + self.eps)).reshape(x.shape) * self.weight[...]
+
+
+class Mamba2(nnx.Module):
+    def __init__(self, config: Mamba2Config, hidden_size: int, eps: float, dtype: DTypeLike) -> None:
+        self.config = config
+        heads, values = (config.heads,), (config.values,)
+        self.in_proj_z = Linear(hidden_size, values, dtype)
+        self.in_proj_xbc = Linear(hidden_size, config.channels, dtype)
+        self.in_proj_dt = Linear(hidden_size, heads, dtype)
+        self.conv1d = CausalConvolution(config.channels, config.convolution_width, bias=config.convolution_bias)
+        self.A_log = parameter(heads)
+        self.dt_bias = parameter(heads)
+        self.D = parameter(heads)
+        self.norm = GroupNorm(config, eps)
+        self.out_proj = Linear(values, hidden_size, dtype)
+
+    def __call__(self, x: jax.Array, pool: RecurrentPool, context: StepContext) -> tuple[jax.Array, RecurrentPool]:
+        config, tokens = self.config, len(x)
+        projected = self.in_proj_xbc(x)
+        mixed, windows = self.conv1d(projected, pool.windows, context.batch.windows)
+        value_width = config.values.part_length(collectives.num_devices())
+        values, keys = jnp.split(jax.nn.silu(mixed).astype(projected.dtype), [value_width], axis=1)
+        values = values.reshape(tokens, -1, config.value_size)
+        b, c = jnp.split(keys.reshape(tokens, -1, config.key_size), 2, axis=1)
+        dt = jnp.clip(jax.nn.softplus(self.in_proj_dt(x, jnp.float32) + self.dt_bias[...]), *config.step_limits)
+        log_gate = -jnp.exp(self.A_log[...]) * dt
+
+        out, pool = _RULE.advance((c, b, values, log_gate, dt), pool._replace(windows=windows), context)
+        out = (out + self.D[...][:, None] * values).reshape(tokens, -1)
+        return self.out_proj(self.norm(out * jax.nn.silu(self.in_proj_z(x).astype(jnp.float32)))), pool

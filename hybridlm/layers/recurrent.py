@@ -1,0 +1,113 @@
+"""What the recurrent mixers have in common: the shape of a state, its pool, and a step through the kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from hybridlm.layers.batch import PoolSizes, StepContext, read_rows, write_rows
+from hybridlm.parallel.split import Section, Split
+from pallas_kernels import Backend
+from pallas_kernels.gated_delta import replay
+
+
+class RecurrentPool(NamedTuple):
+    states: jax.Array  # [slots, value heads, key size, value size], float32
+    windows: jax.Array  # [slots, convolution width - 1, channels]
+    ring: replay.Ring | None  # by row. A decoding row's state is its slot with its ring's live entries applied
+
+    def settle(
+        self, row: jax.Array, ring_count: jax.Array, read_slot: jax.Array, write_slot: jax.Array, backend: Backend
+    ) -> Self:
+        """Write a row's whole state to `write_slot`."""
+        if self.ring is None:
+            states = _copy_slot(self.states, read_slot, write_slot)
+        else:
+            states = replay.flush(self.states, self.ring, row, ring_count, read_slot, write_slot, backend=backend)
+        return self._replace(states=states, windows=_copy_slot(self.windows, read_slot, write_slot))
+
+
+@dataclass(frozen=True)
+class RecurrentConfig(ABC):
+    """Each value head has a state of `key_size` by `value_size`. A key head serves a group of them."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution_width: int
+
+    @property
+    @abstractmethod
+    def channels(self) -> tuple[Section, ...]:
+        """What passes through the convolution."""
+
+    @abstractmethod
+    def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> Any: ...
+
+    @property
+    def keys(self) -> Section:
+        return Section("shared", self.key_heads, self.key_size)
+
+    @property
+    def values(self) -> Section:
+        return Section("heads", self.value_heads, self.value_size)
+
+    @property
+    def heads(self) -> Section:
+        return Section("heads", self.value_heads)
+
+    def floats_per_token(self, devices: int) -> int:
+        return 4 * Split(0, self.channels).part_length(devices)
+
+    def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> RecurrentPool:
+        heads = self.key_heads, self.value_heads, self.key_size, self.value_size
+        return RecurrentPool(
+            jnp.zeros((sizes.slots, *heads[1:]), jnp.float32),
+            jnp.zeros((sizes.slots, self.convolution_width - 1, Split(0, self.channels).length), dtype),
+            replay.empty_ring(sizes.ring_rows, sizes.ring_length, *heads, dtype) if sizes.ring_length else None,
+        )
+
+    def pool_splits(self, sizes: PoolSizes) -> RecurrentPool:
+        """The pool, with a split in place of each array."""
+        by_head: Any = Split(1, (self.heads,))
+        by_key_head: Any = Split(1, (self.keys._replace(width=1),))
+        by_channel: Any = Split(2, self.channels)
+        ring = replay.Ring(updates=by_head, keys=by_key_head, log_gates=by_head)
+        return RecurrentPool(by_head, by_channel, ring if sizes.ring_length else None)
+
+
+class Rule(NamedTuple):
+    """The kernels of one recurrence. All rules take the same operands: q, k, v, a log gate and a step size."""
+
+    scan: Callable[..., tuple[jax.Array, jax.Array]]
+    decode: Callable[..., tuple[jax.Array, jax.Array]]
+    replay_decode: Callable[..., tuple[jax.Array, jax.Array, replay.Ring]]
+
+    def advance(
+        self, operands: tuple[jax.Array, ...], pool: RecurrentPool, context: StepContext
+    ) -> tuple[jax.Array, RecurrentPool]:
+        """Take the decode rows and the segments through their states. Returns [T, value heads, value size]."""
+        batch, backend, count = context.batch, context.backend, context.num_decode_rows
+        _, slots, ring_counts = batch.decode
+        rows = [operand[:count] for operand in operands]
+        states, ring = pool.states, pool.ring
+        if ring is None:
+            decoded, states = self.decode(*rows, states, jnp.maximum(slots, 0), slots, backend=backend)
+        else:
+            decoded, states, ring = self.replay_decode(
+                *rows, states, ring, slots, batch.rows[:count], ring_counts, backend=backend
+            )
+        scanned = None
+        if batch.prefill is not None:
+            scanned, states = self.scan(*operands, states, batch.prefill.chunks, backend=backend)
+        return context.merge(decoded, scanned), pool._replace(states=states, ring=ring)
+
+
+def _copy_slot(pool: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
+    values, pool = read_rows(pool, source[None])
+    return write_rows(pool, target[None], values)

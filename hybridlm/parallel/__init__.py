@@ -1,0 +1,1 @@
+"""Tensor parallelism. One device is a group of one, so every engine takes the same path."""
