@@ -1,0 +1,57 @@
+"""The grouped product in plain JAX: a loop over the groups that have rows, and within each over tiles of its rows.
+
+XLA copies a slice before it multiplies by it, so a group's weights are sliced once, outside the loop over its tiles.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_slice = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+# On a CPU a product of several rows has a fixed cost of some tens of rows, which a product of one row avoids.
+_MIN_TILE, _MAX_TILE = 8, 128
+
+
+def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """Shapes as in `grouped_matmul.matmul`."""
+    rows, (groups, outputs, _) = len(x), weights.shape
+    tile = row_tile(rows, groups)
+    stops = jnp.cumsum(group_sizes)
+
+    def multiply_group(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, out = carry
+        group = jnp.argmax(stops > start)
+        stop, matrix = _at(stops, group), _at(weights, group)
+
+        def multiply_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            start, out = carry
+            # Rows past the group are written again by their own. A tile that would pass R moves back instead, over
+            # finished rows, and keeps them.
+            first = jnp.minimum(start, rows - tile)
+            product = jnp.einsum(
+                "ri,oi->ro",
+                _slice(x, first, tile),
+                matrix,
+                precision=lax.Precision.HIGHEST,
+                preferred_element_type=jnp.float32,
+            )
+            finished = (first + np.arange(tile) < start)[:, None]
+            block = jnp.where(finished, _slice(out, first, tile), product.astype(out.dtype))
+            return start + tile, lax.dynamic_update_slice_in_dim(out, block, first, 0, allow_negative_indices=False)
+
+        return stop, lax.while_loop(lambda carry: carry[0] < stop, multiply_tile, (start, out))[1]
+
+    initial = (jnp.int32(0), jnp.zeros((rows, outputs), x.dtype))
+    return lax.while_loop(lambda carry: carry[0] < stops[-1], multiply_group, initial)[1]
+
+
+def row_tile(rows: int, groups: int) -> int:
+    """About the mean group, or one row where few groups can be expected to have more."""
+    if rows <= groups:
+        return 1
+    mean = -(-rows // groups)
+    return min(rows, _MAX_TILE, max(_MIN_TILE, 1 << (mean - 1).bit_length()))
