@@ -13,7 +13,7 @@ from jax import lax
 _at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 _slice = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 # On a CPU a product of several rows has a fixed cost of some tens of rows, which a product of one row avoids.
-_MIN_TILE, _MAX_TILE = 8, 128
+_MIN_TILE, _MAX_TILE = 8, 64
 
 
 def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
@@ -50,8 +50,8 @@ def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Arra
 
 
 def row_tile(rows: int, groups: int) -> int:
-    """About the mean group, or one row where few groups can be expected to have more."""
-    if rows <= groups:
+    """About the mean group, or one row where that is two or fewer."""
+    if rows <= 2 * groups:
         return 1
     mean = -(-rows // groups)
     return min(rows, _MAX_TILE, max(_MIN_TILE, 1 << (mean - 1).bit_length()))
