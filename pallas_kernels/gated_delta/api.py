@@ -1,13 +1,14 @@
-"""The contract of the gated delta rule: check the arguments and choose a back end."""
+"""The contract of the gated delta rule."""
 
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 
-from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_groups, check_head_size
-from pallas_kernels.gated_delta import pallas_decode, pallas_scan, xla
-from pallas_kernels.gated_delta.table import ChunkTable
+from pallas_kernels.checks import Backend
+from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.recurrent import dispatch
+from pallas_kernels.recurrent.rule import Tokens
+from pallas_kernels.recurrent.table import ChunkTable
 
 
 @partial(jax.jit, static_argnames="backend")
@@ -34,11 +35,7 @@ def scan(
     Returns:
         The output [T, Hv, Dv] in v's dtype, unspecified in rows that no segment covers, and the pool.
     """
-    check_backend(backend)
-    _check_operands(q, k, v, log_gate, beta, pool)
-    if backend == "xla":
-        return xla.scan(q, k, v, log_gate, beta, pool, table)
-    return pallas_scan.scan(q, k, v, log_gate, beta, pool, table, interpret=backend == "interpret")
+    return dispatch.scan(RULE, Tokens(q, k, v, log_gate, beta), pool, table, backend)
 
 
 @partial(jax.jit, static_argnames="backend")
@@ -60,28 +57,4 @@ def decode(
     unspecified output. Slots are device values here, so the caller must see to it that they are in range and that
     no row touches a slot which another row writes.
     """
-    check_backend(backend)
-    _check_operands(q, k, v, log_gate, beta, pool)
-    check_array("read_slots", read_slots, q.shape[:1], jnp.int32)
-    check_array("write_slots", write_slots, q.shape[:1], jnp.int32)
-    if backend == "xla":
-        return xla.decode(q, k, v, log_gate, beta, pool, read_slots, write_slots)
-    return pallas_decode.decode(
-        q, k, v, log_gate, beta, pool, read_slots, write_slots, interpret=backend == "interpret"
-    )
-
-
-def _check_operands(
-    q: jax.Array, k: jax.Array, v: jax.Array, log_gate: jax.Array, beta: jax.Array, pool: jax.Array
-) -> None:
-    check_array("q", q, (None, None, None), *ACTIVATION_DTYPES)
-    tokens, key_heads, key_size = q.shape
-    check_array("k", k, q.shape, q.dtype)
-    check_array("v", v, (tokens, None, None), q.dtype)
-    _, value_heads, value_size = v.shape
-    check_head_size("key head size", key_size)
-    check_head_size("value head size", value_size)
-    check_groups("value heads", value_heads, "key heads", key_heads)
-    check_array("log_gate", log_gate, (tokens, value_heads), jnp.float32)
-    check_array("beta", beta, (tokens, value_heads), jnp.float32)
-    check_array("pool", pool, (None, value_heads, key_size, value_size), jnp.float32)
+    return dispatch.decode(RULE, Tokens(q, k, v, log_gate, beta), pool, read_slots, write_slots, backend)

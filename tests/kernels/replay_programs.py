@@ -5,14 +5,14 @@ import re
 
 import jax
 
-from pallas_kernels import gated_delta
-from pallas_kernels.gated_delta import replay
+from tests.kernels.rules import RULES
 from tests.kernels.shapes import ROWS, operations
 
 
 def programs(shape, dtype, length, backend):
     """For each program: the function and its arguments. The first two are the pool and the ring, to be donated."""
-    _, (*tokens, pool, table), _ = operations(shape, dtype)["scan"]
+    replay = RULES[shape.rule].replay
+    scan, (*tokens, pool, table), _ = operations(shape, dtype)["scan"]
     ring = jax.eval_shape(lambda: replay.empty_ring(ROWS, length, *shape[:4], dtype))
     per_row, scalars = [jax.ShapeDtypeStruct((ROWS,), "int32")] * 3, [jax.ShapeDtypeStruct((), "int32")] * 4
 
@@ -25,7 +25,7 @@ def programs(shape, dtype, length, backend):
 
     def mixed(pool, ring, tokens, per_row, table):
         pool, ring, decoded = decode(pool, ring, tokens, per_row)
-        scanned, pool = gated_delta.scan(*tokens, pool, table, backend=backend)
+        scanned, pool = scan(*tokens, pool, table, backend=backend)
         return pool, ring, decoded, scanned
 
     return {

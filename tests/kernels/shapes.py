@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from pallas_kernels import gated_delta, paged_attention
+from tests.kernels.rules import RULES
 
 
 class Shape(NamedTuple):
@@ -17,12 +18,20 @@ class Shape(NamedTuple):
     head_size: int
     slots: int = 512
     pages: int = 2**18
+    rule: str = "gated_delta"  # for "ssd", the first four fields are groups, heads, N and P
 
 
 MODELS = {
     "0.8B": Shape(16, 16, 128, 128, 8, 2, 256),
     # These pools hold more than 2^31 elements, so that addresses take 64 bits and the most registers.
     "9B": Shape(16, 32, 128, 128, 16, 4, 256, slots=5000, pages=2**21 + 2**18),
+}
+SSD_MODELS = {
+    "granite-350m": Shape(1, 48, 128, 32, 12, 4, 64, rule="ssd"),
+    # These pools of states hold more than 2^31 elements.
+    "granite-small": Shape(1, 128, 128, 64, 32, 8, 128, slots=2500, rule="ssd"),
+    "nemotron-h": Shape(8, 128, 128, 64, 32, 8, 128, slots=2500, rule="ssd"),
+    "nemotron-nano": Shape(8, 128, 128, 80, 40, 8, 128, slots=2500, rule="ssd"),
 }
 TOKENS, ROWS, MAX_SEGMENTS = 2048, 256, 784
 
@@ -47,8 +56,8 @@ def operations(shape, dtype):
         return array((tokens, shape.heads, shape.head_size), dtype), pages, pages, array((ROWS, 32768), "int32")
 
     return {
-        "scan": (gated_delta.scan, (*delta(TOKENS), chunks), 5),
-        "delta_decode": (gated_delta.decode, (*delta(ROWS), per_row, per_row), 5),
+        "scan": (RULES[shape.rule].api.scan, (*delta(TOKENS), chunks), 5),
+        "delta_decode": (RULES[shape.rule].api.decode, (*delta(ROWS), per_row, per_row), 5),
         "prefill": (paged_attention.prefill, (*attention(TOKENS), tiles), 1),
         "attention_decode": (paged_attention.decode, (*attention(ROWS), per_row, per_row), 1),
     }

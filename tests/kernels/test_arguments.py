@@ -23,6 +23,10 @@ def trace(name, backend, shape=SHAPE, dtype="float32", replace=None):
         (("scan", "delta_decode"), {"delta_key_size": 96}, "key head size is 96"),
         (("scan", "delta_decode"), {"delta_value_size": 16}, "value head size is 16"),
         (("scan", "delta_decode"), {"delta_value_heads": 3}, "3 value heads .* 2 key heads"),
+        (("scan", "delta_decode"), {"rule": "ssd", "delta_key_size": 80}, "state size is 80"),
+        (("scan", "delta_decode"), {"rule": "ssd", "delta_value_size": 72}, "head size is 72"),
+        (("scan", "delta_decode"), {"rule": "ssd", "delta_value_size": 272}, "head size is 272"),
+        (("scan", "delta_decode"), {"rule": "ssd", "delta_value_heads": 3}, "3 heads .* 2 groups"),
         (("prefill", "attention_decode"), {"head_size": 512}, "attention head size is 512"),
         (("prefill", "attention_decode"), {"key_heads": 4}, "6 query heads .* 4 key heads"),
     ],
@@ -54,3 +58,9 @@ def test_unknown_backend_or_dtype(name):
 def test_arrays_that_do_not_match(name, index, array, message):
     with pytest.raises(ValueError, match=message):
         trace(name, "xla", replace={index: array})
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["c", "b", "x", "log_gate", "dt"])))
+def test_ssd_names_its_own_operands(index, name):
+    with pytest.raises(ValueError, match=f"^{name} has shape"):
+        trace("scan", "xla", SHAPE._replace(rule="ssd"), replace={index: ShapeDtypeStruct((3,), "float32")})

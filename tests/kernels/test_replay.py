@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.gated_delta import reference, replay
+from pallas_kernels.gated_delta import replay
 from pallas_kernels.gated_delta.replay.reference import true_state
 from tests.kernels.accuracy import assert_close
 from tests.kernels.replay_programs import memory_report, programs
-from tests.kernels.shapes import MODELS
-from tests.kernels.test_gated_delta import OTHER_SHAPES, make_inputs
+from tests.kernels.rules import RULES, both_rules
+from tests.kernels.shapes import MODELS, SSD_MODELS
+from tests.kernels.test_recurrent import OTHER_SHAPES, make_inputs
 
 SHAPE = (2, 4, 32, 64)
 
@@ -25,15 +26,16 @@ def assert_same_bits(actual, expected):
 class Batch:
     """Requests that decode together, beside their states in float64. Dead ring entries hold NaN."""
 
-    def __init__(self, backend, dtype, length, steps, *, requests=3, padding=1, shape=SHAPE):
+    def __init__(self, rule, backend, dtype, length, steps, *, requests=3, padding=1, shape=SHAPE):
+        _, self.replay, self.reference = RULES[rule]
         self.backend, self.dtype, self.length, self.width = backend, dtype, length, requests + padding
-        self.inputs = make_inputs(dtype, steps * self.width, shape)
+        self.inputs = make_inputs(rule, dtype, steps * self.width, shape)
         # Neither is in the order of the batch. Slot 0, the last slot, row 0 and the last row belong to no request.
         self.slots, self.rows = np.arange(requests, 0, -1), np.roll(np.arange(1, requests + 1), 1)
         self.counts = np.zeros(requests, int)
         self.pool = self.inputs.pool[: requests + 2].copy()
         self.expected = self.pool.astype(np.float64)
-        self.ring = jax.tree.map(np.array, replay.empty_ring(requests + 2, length, *shape, dtype))
+        self.ring = jax.tree.map(np.array, self.replay.empty_ring(requests + 2, length, *shape, dtype))
         self.steps = iter(range(steps))
 
     def poison_dead_entries(self):
@@ -52,9 +54,9 @@ class Batch:
         indices[:, :live] = self.slots[:live], self.rows[:live], self.counts[:live]
         self.poison_dead_entries()
 
-        result = replay.decode(*tokens, self.pool, self.ring, slots, rows, counts, backend=self.backend)
+        result = self.replay.decode(*tokens, self.pool, self.ring, slots, rows, counts, backend=self.backend)
         out, pool, ring = jax.tree.map(np.array, result)
-        expected_out, self.expected = reference.decode(*tokens, self.expected, slots, slots)
+        expected_out, self.expected = self.reference.decode(*tokens, self.expected, slots, slots)
         assert (out.dtype, out.shape) == (tokens[2].dtype, tokens[2].shape)
         if live:
             assert_close(out[:live], expected_out[:live], self.dtype)
@@ -81,7 +83,7 @@ class Batch:
         if write_slot != slot:
             self.pool[write_slot] = np.nan
         indices = np.array([self.rows[request], self.counts[request], slot, write_slot], np.int32)
-        pool = np.array(replay.flush(self.pool, self.ring, *indices, backend=self.backend))
+        pool = np.array(self.replay.flush(self.pool, self.ring, *indices, backend=self.backend))
         assert_close(pool[write_slot], self.expected[slot], "float32")
         assert_same_bits(np.delete(pool, write_slot, axis=0), np.delete(self.pool, write_slot, axis=0))
         if not self.counts[request]:
@@ -89,26 +91,33 @@ class Batch:
         return pool
 
 
-@pytest.mark.parametrize(("length", "dtype"), [(1, "bfloat16"), (16, "float32"), (19, "bfloat16"), (64, "float32")])
-def test_several_cycles_at_different_offsets(length, dtype, backend):
-    Batch(backend, dtype, length, 2 * length + 6).run(2 * length + 6)
+@pytest.mark.parametrize(
+    ("rule", "length", "dtype"),
+    [
+        *((rule, *case) for rule in RULES for case in [(1, "bfloat16"), (16, "float32"), (19, "bfloat16")]),
+        ("gated_delta", 64, "float32"),
+    ],
+)
+def test_several_cycles_at_different_offsets(rule, length, dtype, backend):
+    Batch(rule, backend, dtype, length, 2 * length + 6).run(2 * length + 6)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES[:2])
-def test_other_head_shapes(shape, dtype, backend):
-    batch = Batch(backend, dtype, 3, 5, requests=1, padding=0, shape=shape)
+@pytest.mark.parametrize(("rule", "shape", "dtype"), OTHER_SHAPES[:3])
+def test_other_head_shapes(rule, shape, dtype, backend):
+    batch = Batch(rule, backend, dtype, 3, 5, requests=1, padding=0, shape=shape)
     batch.run(5)
     batch.flush(0, write_slot=0)
 
 
 def test_more_requests_than_programs_fill_their_rings_together(backend):
-    batch = Batch(backend, "float32", 2, 4, requests=37, padding=0, shape=(1, 1, 128, 32))
+    batch = Batch("gated_delta", backend, "float32", 2, 4, requests=37, padding=0, shape=(1, 1, 128, 32))
     for live in (35, 37, 37, 37):
         batch.step(live)
 
 
-def test_flush_at_every_offset(backend):
-    batch = Batch(backend, "bfloat16", 19, 22)
+@both_rules
+def test_flush_at_every_offset(rule, backend):
+    batch = Batch(rule, backend, "bfloat16", 19, 22)
     for _ in range(20):
         batch.flush(1, write_slot=0)
         batch.flush(1, write_slot=batch.slots[1])
@@ -119,17 +128,18 @@ def test_flush_at_every_offset(backend):
 
 
 def test_one_key_repeated(backend):
-    batch = Batch(backend, "float32", 64, 70)
+    batch = Batch("gated_delta", backend, "float32", 64, 70)
     batch.inputs.k[:] = batch.inputs.k[0]
     batch.inputs.log_gate[:] = 0, -1e-3, 0, -1e-3
     batch.inputs.beta[:] = 1, 0.9, 0.5, 1
     batch.run(70)
 
 
+@both_rules
 @pytest.mark.parametrize("strong", [-1e4, -np.inf])
-def test_strong_decay(strong, backend):
+def test_strong_decay(rule, strong, backend):
     """One head forgets at every token. The others have weak gates after strong ones, within a ring."""
-    batch = Batch(backend, "float32", 16, 24)
+    batch = Batch(rule, backend, "float32", 16, 24)
     log_gate = batch.inputs.log_gate.reshape(24, batch.width, -1)
     log_gate[:, :, 3] = log_gate[4:7] = strong
     batch.run(24)
@@ -148,6 +158,7 @@ def test_other_lengths_are_refused(length):
         replay.empty_ring(1, length, *SHAPE, jnp.float32)
 
 
+@both_rules
 @pytest.mark.parametrize(
     ("ring_arguments", "index_dtype", "message"),
     [
@@ -159,26 +170,30 @@ def test_other_lengths_are_refused(length):
         ((1, 4, *SHAPE, "float32"), "int16", "slots has dtype"),
     ],
 )
-def test_mismatched_arguments_are_refused(ring_arguments, index_dtype, message, backend):
+def test_mismatched_arguments_are_refused(rule, ring_arguments, index_dtype, message, backend):
     ring, indices = jax.eval_shape(lambda: replay.empty_ring(*ring_arguments)), np.zeros((3, 1), index_dtype)
+    decode = partial(RULES[rule].replay.decode, backend=backend)
     with pytest.raises(ValueError, match=message):
-        jax.eval_shape(partial(replay.decode, backend=backend), *make_inputs("float32", 1, SHAPE), ring, *indices)
+        jax.eval_shape(decode, *make_inputs(rule, "float32", 1, SHAPE), ring, *indices)
 
 
+@pytest.mark.parametrize("shape", [MODELS["0.8B"], SSD_MODELS["granite-350m"]], ids=lambda shape: shape.rule)
 @pytest.mark.parametrize(
     ("name", "dtype"), [("decode", "float32"), ("flush", "bfloat16"), ("decode then scan", "bfloat16")]
 )
-def test_xla_updates_pool_and_ring_in_place(name, dtype):
-    function, args = programs(MODELS["0.8B"], dtype, 16, "xla")[name]
+def test_xla_updates_pool_and_ring_in_place(shape, name, dtype):
+    function, args = programs(shape, dtype, 16, "xla")[name]
     report = memory_report(jax.jit(function, donate_argnums=(0, 1)).lower(*args).compile(), args)
     assert (report["not aliased"], report["copies"]) == (0, [])
-    # The ring's keys take 16 MiB or more, and the pool 512 MiB. The scan has 2,048 tokens of activations.
+    # The ring's updates take 24 MiB or more, and the pool 384 MiB. The gated delta rule's keys take 16 MiB or more.
+    # The scan has 2,048 tokens of activations.
     assert report["temporary"] < (96 if "scan" in name else 12) * 2**20
 
 
-def test_xla_builds_a_state_only_inside_the_flush_loop():
+@both_rules
+def test_xla_builds_a_state_only_inside_the_flush_loop(rule):
     """With a single request, all that the loop computes looks the same at every turn."""
     ring, indices = replay.empty_ring(2, 16, *SHAPE, "float32"), np.zeros((3, 1), np.int32)
-    lowered = replay.decode.lower(*make_inputs("float32", 1, SHAPE), ring, *indices, backend="xla")
+    lowered = RULES[rule].replay.decode.lower(*make_inputs(rule, "float32", 1, SHAPE), ring, *indices, backend="xla")
     outside_loops = lowered.compile().as_text().partition("\nENTRY ")[2]
     assert not re.search(r"= f32\[4,32,64\].*dot_general", outside_loops)

@@ -6,8 +6,7 @@ from functools import partial
 import jax
 import pytest
 
-from pallas_kernels import gated_delta
-from tests.kernels.shapes import MODELS, ROWS, operations
+from tests.kernels.shapes import MODELS, ROWS, SSD_MODELS, operations
 
 # Above the activations of 2,048 tokens, and below a quarter of any pool here.
 MAX_TEMPORARY_BYTES = 96 * 2**20
@@ -18,15 +17,19 @@ def memory(function, args, **jit_options):
     return jax.jit(function, **jit_options).lower(*args).compile().memory_analysis()
 
 
-def test_decode_then_scan_updates_the_pool_in_place():
+@pytest.mark.parametrize(
+    "shape", [SHAPE, SSD_MODELS["granite-350m"]._replace(slots=1024)], ids=lambda shape: shape.rule
+)
+def test_decode_then_scan_updates_the_pool_in_place(shape):
+    ops = operations(shape, "bfloat16")
+    (scan, args, pool), (decode, decode_args, _) = ops["scan"], ops["delta_decode"]
+
     def mixed_step(q, k, v, log_gate, beta, pool, table, read_slots, write_slots):
         first_rows = (x[:ROWS] for x in (q, k, v, log_gate, beta))
-        decoded, pool = gated_delta.decode(*first_rows, pool, read_slots, write_slots, backend="xla")
-        return decoded, *gated_delta.scan(q, k, v, log_gate, beta, pool, table, backend="xla")
+        decoded, pool = decode(*first_rows, pool, read_slots, write_slots, backend="xla")
+        return decoded, *scan(q, k, v, log_gate, beta, pool, table, backend="xla")
 
-    ops = operations(SHAPE, "bfloat16")
-    _, args, pool = ops["scan"]
-    analysis = memory(mixed_step, (*args, *ops["delta_decode"][1][-2:]), donate_argnums=pool)
+    analysis = memory(mixed_step, (*args, *decode_args[-2:]), donate_argnums=pool)
     assert analysis.alias_size_in_bytes == 4 * math.prod(args[pool].shape)
     assert analysis.temp_size_in_bytes < MAX_TEMPORARY_BYTES
 

@@ -1,4 +1,4 @@
-"""Every back end of the gated delta rule against the token-by-token reference."""
+"""Every back end of the gated delta rule and of SSD against the token-by-token reference."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import gated_delta
-from pallas_kernels.gated_delta import Segment, build_chunk_table, reference
+from pallas_kernels.gated_delta import Segment, build_chunk_table
 from tests.kernels.accuracy import assert_close
+from tests.kernels.rules import RULES, both_rules
 
 SLOTS = 48
+SHAPE = (2, 4, 32, 32)
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 # (key heads, value heads, key size, value size): each head size on both sides, and counts that are no power of two.
-OTHER_SHAPES = [((3, 3, 64, 256), "float32"), ((1, 3, 256, 64), "bfloat16"), ((1, 2, 128, 128), "float32")]
+# SSD has many heads on one group, and column blocks of both widths.
+OTHER_SHAPES = [
+    ("gated_delta", (3, 3, 64, 256), "float32"),
+    ("gated_delta", (1, 3, 256, 64), "bfloat16"),
+    ("ssd", (1, 12, 128, 80), "bfloat16"),
+    ("ssd", (3, 3, 256, 16), "float32"),
+    ("gated_delta", (1, 2, 128, 128), "float32"),
+]
 
 
 class Inputs(NamedTuple):
@@ -25,18 +33,22 @@ class Inputs(NamedTuple):
     pool: np.ndarray
 
 
-def make_inputs(dtype, tokens=400, shape=(2, 4, 32, 32)):
+def make_inputs(rule, dtype, tokens=400, shape=SHAPE):
     key_heads, value_heads, key_size, value_size = shape
     rng = np.random.default_rng(0)
     q, k = rng.normal(size=(2, tokens, key_heads, key_size))
-    q, k = (x / np.linalg.norm(x, axis=2, keepdims=True) for x in (q, k))
     v = rng.normal(size=(tokens, value_heads, value_size))
     # The first head remembers for thousands of tokens, so that a wrong initial state cannot fade away unnoticed.
     log_gate = -rng.random((tokens, value_heads)) * np.geomspace(1e-3, 0.5, value_heads)
     beta = rng.random((tokens, value_heads))
     pool = rng.normal(size=(SLOTS, value_heads, key_size, value_size))
     pool[0] = 0
-    activations = (x.astype(jnp.dtype(dtype)) for x in (q * key_size**-0.5, k, v))
+    if rule == "gated_delta":
+        q, k = (x / np.linalg.norm(x, axis=2, keepdims=True) for x in (q, k))
+        q *= key_size**-0.5
+    else:
+        beta = 3 * beta**4  # a step size is mostly small, and has no upper bound
+    activations = (x.astype(jnp.dtype(dtype)) for x in (q, k, v))
     return Inputs(*activations, *(x.astype(np.float32) for x in (log_gate, beta, pool)))
 
 
@@ -52,14 +64,14 @@ def poison(inputs, trees):
     inputs.pool[sorted(set(range(SLOTS)) - read)] = np.nan
 
 
-def run_scan(inputs, trees, backend):
+def run_scan(rule, inputs, trees, backend):
     table = build_chunk_table(trees, num_tokens=len(inputs.q), max_segments=40, max_trees=40, num_slots=SLOTS)
-    return gated_delta.scan(*inputs, table, backend=backend)
+    return RULES[rule].api.scan(*inputs, table, backend=backend)
 
 
-def check_result(result, inputs, trees):
+def check_result(rule, result, inputs, trees):
     out, pool = map(np.asarray, result)
-    expected_out, expected_pool = reference.scan(*inputs, trees)
+    expected_out, expected_pool = RULES[rule].reference.scan(*inputs, trees)
     dtype = inputs.v.dtype.name
     assert (out.dtype, out.shape, pool.dtype) == (inputs.v.dtype, inputs.v.shape, np.float32)
     untouched = np.ones(SLOTS, bool)
@@ -70,16 +82,16 @@ def check_result(result, inputs, trees):
     np.testing.assert_array_equal(pool[untouched], inputs.pool[untouched])
 
 
-def check_scan(inputs, trees, backend):
+def check_scan(rule, inputs, trees, backend):
     poison(inputs, trees)
-    check_result(run_scan(inputs, trees, backend), inputs, trees)
+    check_result(rule, run_scan(rule, inputs, trees, backend), inputs, trees)
 
 
-def check_decode(inputs, slots, backend):
+def check_decode(rule, inputs, slots, backend):
     trees = [[Segment(row, 1, *pair)] for row, pair in enumerate(slots)]
     poison(inputs, trees)
     read_slots, write_slots = np.array(slots + [(0, -1)] * (len(inputs.q) - len(slots)), np.int32).T
-    check_result(gated_delta.decode(*inputs, read_slots, write_slots, backend=backend), inputs, trees)
+    check_result(rule, RULES[rule].api.decode(*inputs, read_slots, write_slots, backend=backend), inputs, trees)
 
 
 PLANS = {
@@ -106,49 +118,55 @@ def plan(name):
     return [[Segment(*fields) for fields in tree] for tree in PLANS[name]]
 
 
+@both_rules
 @both_dtypes
 @pytest.mark.parametrize("name", PLANS)
-def test_scan(name, dtype, backend):
-    check_scan(make_inputs(dtype), plan(name), backend)
+def test_scan(rule, name, dtype, backend):
+    check_scan(rule, make_inputs(rule, dtype), plan(name), backend)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES)
-def test_scan_at_other_head_shapes(shape, dtype, backend):
-    check_scan(make_inputs(dtype, 90, shape), [[Segment(2, 70, 1, 2), Segment(81, 9, 1, 3)]], backend)
+@pytest.mark.parametrize(("rule", "shape", "dtype"), OTHER_SHAPES)
+def test_scan_at_other_head_shapes(rule, shape, dtype, backend):
+    check_scan(rule, make_inputs(rule, dtype, 90, shape), [[Segment(2, 70, 1, 2), Segment(81, 9, 1, 3)]], backend)
 
 
-def test_scan_of_a_single_token(backend):
-    check_scan(make_inputs("float32", tokens=1), [[Segment(0, 1, 1, 2)]], backend)
+@both_rules
+def test_scan_of_a_single_token(rule, backend):
+    check_scan(rule, make_inputs(rule, "float32", tokens=1), [[Segment(0, 1, 1, 2)]], backend)
 
 
-def test_nan_in_a_segment_stays_there(backend):
-    inputs = make_inputs("float32")
+@both_rules
+def test_nan_in_a_segment_stays_there(rule, backend):
+    inputs = make_inputs(rule, "float32")
     trees = [[Segment(10 * n, 10, 0, n + 1)] for n in range(40)]
     for array in inputs[:5]:
         array[:160] = array[170:390] = np.nan
-    out, pool = map(np.asarray, run_scan(inputs, trees, backend))
-    expected_out, expected_pool = reference.scan(*inputs, trees)
+    out, pool = map(np.asarray, run_scan(rule, inputs, trees, backend))
+    expected_out, expected_pool = RULES[rule].reference.scan(*inputs, trees)
     assert_close(out[np.r_[160:170, 390:400]], expected_out[np.r_[160:170, 390:400]], "float32")
     assert_close(pool[[17, 40]], expected_pool[[17, 40]], "float32")
 
 
+# Only a corrected update cancels the ones before it, so SSD does with the shape that is already compiled.
 @both_dtypes
-def test_scan_of_one_key_repeated(dtype, backend):
-    inputs = make_inputs(dtype, 8000, (1, 2, 32, 32))
+@pytest.mark.parametrize(("rule", "tokens", "shape"), [("gated_delta", 8000, (1, 2, 32, 32)), ("ssd", 400, SHAPE)])
+def test_scan_of_one_key_repeated(rule, tokens, shape, dtype, backend):
+    inputs = make_inputs(rule, dtype, tokens, shape)
     inputs.k[:] = inputs.k[0]
-    inputs.log_gate[:] = 0, -1e-3
-    inputs.beta[:] = 1, 0.9
-    check_scan(inputs, [[Segment(0, 8000, 0, 1)]], backend)
+    inputs.log_gate[:] = np.resize([0, -1e-3], shape[1])
+    inputs.beta[:] = np.resize([1, 0.9], shape[1])
+    check_scan(rule, inputs, [[Segment(0, tokens, 0, 1)]], backend)
 
 
+@both_rules
 @both_dtypes
 @pytest.mark.parametrize("strong", [-30, -1e4, -np.inf])
-def test_scan_with_strong_decay(strong, dtype, backend):
+def test_scan_with_strong_decay(rule, strong, dtype, backend):
     """One head forgets at every token. The others have weak gates after strong ones, within a chunk."""
-    inputs = make_inputs(dtype)
+    inputs = make_inputs(rule, dtype)
     inputs.log_gate[:, 3] = strong
     inputs.log_gate[np.arange(400) % 50 < 20] = strong
-    check_scan(inputs, [[Segment(0, 399, 1, 2)]], backend)
+    check_scan(rule, inputs, [[Segment(0, 399, 1, 2)]], backend)
 
 
 DECODE_SLOTS = {
@@ -158,23 +176,31 @@ DECODE_SLOTS = {
 }
 
 
+@both_rules
 @both_dtypes
 @pytest.mark.parametrize("name", DECODE_SLOTS)
-def test_decode(name, dtype, backend):
-    check_decode(make_inputs(dtype, 37), DECODE_SLOTS[name], backend)
+def test_decode(rule, name, dtype, backend):
+    check_decode(rule, make_inputs(rule, dtype, 37), DECODE_SLOTS[name], backend)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES)
-def test_decode_at_other_head_shapes(shape, dtype, backend):
-    check_decode(make_inputs(dtype, 3, shape), [(1, 1), (2, 3)], backend)
+@pytest.mark.parametrize(("rule", "shape", "dtype"), OTHER_SHAPES)
+def test_decode_at_other_head_shapes(rule, shape, dtype, backend):
+    check_decode(rule, make_inputs(rule, dtype, 3, shape), [(1, 1), (2, 3)], backend)
 
 
-def test_references_agree_with_a_case_worked_out_on_paper():
+@pytest.mark.parametrize(
+    ("rule", "first", "second"),
+    [
+        ("gated_delta", 3, 4.75),  # 4 decays to 2 and moves halfway to 4; that decays to 1.5 and moves halfway to 8
+        ("ssd", 4, 6),  # 4 decays to 2 and gains half of 4; that decays to 2 and gains half of 8
+    ],
+)
+def test_references_agree_with_a_case_worked_out_on_paper(rule, first, second):
+    reference = RULES[rule].reference
     one = np.ones((2, 1, 1))
     v, half = np.reshape([4.0, 8.0], (2, 1, 1)), np.full((2, 1), 0.5)
     pool = np.reshape([0.0, 4.0, 0.0], (3, 1, 1, 1))
-    # 4 decays to 2 and moves halfway to 4, giving 3; that decays to 1.5 and moves halfway to 8.
     out, after = reference.scan(2 * one, one, v, np.log(half), half, pool, [[Segment(0, 2, 1, 2)]])
-    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [6, 9.5, 0, 4, 4.75])
+    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [2 * first, 2 * second, 0, 4, second])
     out, after = reference.decode(2 * one, one, v, np.log(half), half, pool, np.array([1, 0]), np.array([2, -1]))
-    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [6, np.nan, 0, 4, 3])
+    np.testing.assert_allclose([*out.ravel(), *after.ravel()], [2 * first, np.nan, 0, 4, first])

@@ -13,23 +13,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.gated_delta.replay.ring import Ring
+from pallas_kernels.recurrent.pallas_decode import grid, own_columns, warps
+from pallas_kernels.recurrent.ring import Ring
+from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.triton import Ref
 
-# 32 float32 columns are one 128-byte line of each state row.
-_COLUMNS = 32
 # The ring is read in blocks, so that registers do not grow with its length.
 _ENTRIES = triton.MIN_DOT_SIZE
-# With heads and column blocks this fills a GPU several times over.
-_MAX_ROW_PROGRAMS = 32
 
 
 def decode(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    log_gate: jax.Array,
-    beta: jax.Array,
+    rule: Rule,
+    tokens: Tokens,
     pool: jax.Array,
     ring: Ring,
     slots: jax.Array,
@@ -38,19 +33,18 @@ def decode(
     *,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, Ring]:
-    """q, k [R, Hk, Dk]; v [R, Hv, Dv]; log_gate, beta [R, Hv]; slots, rows, counts [R] -> [R, Hv, Dv], pool, ring."""
-    requests, heads, value_size = v.shape
+    """pool [slots, Hv, Dk, Dv]; slots, rows, counts [R], for R tokens -> [R, Hv, Dv], pool, ring."""
     live = jnp.sum(slots >= 0, keepdims=True)
     in_place = (pool, *ring)
     out, pool, *arrays = triton.launch(
-        partial(_decode, interpret=interpret),
-        name="gated_delta_replay_decode",
-        grid=(value_size // _COLUMNS, heads, min(requests, _MAX_ROW_PROGRAMS)),
-        outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, *in_place)],
+        partial(_decode, corrects=rule.corrects, interpret=interpret),
+        name=f"{rule.name}_replay_decode",
+        grid=grid(pool, len(slots)),
+        outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (tokens.v, *in_place)],
         aliases={index: index + 1 for index in range(len(in_place))},
-        warps=_warps(pool),
+        warps=warps(pool),
         interpret=interpret,
-    )(in_place, live, slots, rows, counts, q, k, v, log_gate, beta)
+    )(in_place, live, slots, rows, counts, tokens)
     return out, pool, Ring(*arrays)
 
 
@@ -68,17 +62,13 @@ def flush(
     (pool,) = triton.launch(
         partial(_flush, interpret=interpret),
         name="gated_delta_replay_flush",
-        grid=(pool.shape[3] // _COLUMNS, pool.shape[1]),
+        grid=grid(pool, rows=1),
         outputs=[jax.ShapeDtypeStruct(pool.shape, pool.dtype)],
         aliases={0: 0},
-        warps=_warps(pool),
+        warps=warps(pool),
         interpret=interpret,
     )(pool, ring, jnp.stack([row, count, read_slot, write_slot]))
     return pool
-
-
-def _warps(pool: jax.Array) -> int:
-    return 4 if pool.shape[2] <= 128 else 8
 
 
 def _decode(
@@ -87,20 +77,18 @@ def _decode(
     slots_ref: Ref,
     rows_ref: Ref,
     counts_ref: Ref,
-    q_ref: Ref,
-    k_ref: Ref,
-    v_ref: Ref,
-    log_gate_ref: Ref,
-    beta_ref: Ref,
+    tokens: Ref,
     out_ref: Ref,
     pool_ref: Ref,
     *ring_refs: Ref,
+    corrects: bool,
     interpret: bool,
 ) -> None:
-    """One value head and block of state columns, [Dk, 32], of some requests."""
+    """One value head and block of state columns, [Dk, 16 or 32], of some requests."""
+    q_ref, k_ref, v_ref, log_gate_ref, beta_ref = tokens
     ring = Ring(*ring_refs)
     column_block, head = pl.program_id(0), pl.program_id(1)
-    own = pl.ds(column_block * _COLUMNS, _COLUMNS)
+    own = own_columns(pool_ref)
     group = v_ref.shape[1] // k_ref.shape[1]
     key_head = lax.div(head, group)
 
@@ -109,20 +97,22 @@ def _decode(
         q, k = (ref[index, key_head, :].astype(jnp.float32) for ref in (q_ref, k_ref))
         log_gate = log_gate_ref[index, head]
         gate = jnp.exp(log_gate)
+        probes = (q, k) if corrects else (q,)
 
         def recall_block(
             totals: list[jax.Array], kept: jax.Array, keys: jax.Array, updates: jax.Array
         ) -> list[jax.Array]:
             return [
                 kept * total + ((keys * probe[None, :]).sum(axis=1)[:, None] * updates).sum(axis=0)
-                for probe, total in zip((q, k), totals, strict=True)
+                for probe, total in zip(probes, totals, strict=True)
             ]
 
         base = pool_ref[slot, head, :, own]
-        from_base = [(probe[:, None] * base).sum(axis=0) for probe in (q, k)]
-        for_q, for_k = _fold(ring, row, count, head, own, recall_block, from_base)
-        update = beta_ref[index, head] * (v_ref[index, head, own].astype(jnp.float32) - gate * for_k)
-        out_ref[index, head, own] = (gate * for_q + (q * k).sum() * update).astype(out_ref.dtype)
+        from_base = [(probe[:, None] * base).sum(axis=0) for probe in probes]
+        recalled = _fold(ring, row, count, head, own, recall_block, from_base)
+        beta, v = beta_ref[index, head], v_ref[index, head, own].astype(jnp.float32)
+        update = beta * (v - gate * recalled[1] if corrects else v)
+        out_ref[index, head, own] = (gate * recalled[0] + (q * k).sum() * update).astype(out_ref.dtype)
 
         @pl.when(count + 1 < ring.length)
         def _append() -> None:
@@ -149,8 +139,8 @@ def _decode(
 
 
 def _flush(_aliased_pool: Ref, ring: Ring, indices_ref: Ref, pool_ref: Ref, *, interpret: bool) -> None:
-    """One value head and block of state columns, [Dk, 32]."""
-    own, head = pl.ds(pl.program_id(0) * _COLUMNS, _COLUMNS), pl.program_id(1)
+    """One value head and block of state columns, [Dk, 16 or 32]."""
+    own, head = own_columns(pool_ref), pl.program_id(1)
     row, count, read_slot, write_slot = (indices_ref[position] for position in range(4))
     state = _fold(ring, row, count, head, own, _apply_block, pool_ref[read_slot, head, :, own])
     # The two slots may be the same, so every thread must have finished reading.
@@ -173,8 +163,8 @@ def _fold[T](
 ) -> T:
     """Call `combine(value, kept, keys, updates)` for each block of live entries, oldest first.
 
-    A block takes a state S to kept * S + keys^T updates, with keys [16, Dk] and updates [16, 32] in float32. Dead
-    entries are not read, and count as zeros.
+    A block takes a state S to kept * S + keys^T updates, with keys [16, Dk] and updates [16, columns] in float32.
+    Dead entries are not read, and count as zeros.
     """
     key_head = lax.div(head, ring.updates.shape[1] // ring.keys.shape[1])
 

@@ -14,7 +14,7 @@ class Ring(NamedTuple):
     The caller counts a row's live entries. The rest may hold anything, so a row is never cleared.
     """
 
-    updates: jax.Array  # [rows, Hv, length, Dv] float32: beta * (v - what the state recalled for the key)
+    updates: jax.Array  # [rows, Hv, length, Dv] float32: as the `Rule` defines them
     keys: jax.Array  # [rows, Hk, length, Dk], in the dtype they came in, so nothing is rounded
     log_gates: jax.Array  # [rows, Hv, length] float32
 

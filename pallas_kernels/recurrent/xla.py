@@ -1,0 +1,89 @@
+"""A recurrence in plain JAX: loops whose trip counts follow the chunks and rows in use.
+
+All arithmetic is float32, at a precision that keeps a GPU from rounding the operands to TF32.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.recurrent.rule import Rule, Tokens
+from pallas_kernels.recurrent.table import CHUNK, ChunkTable
+
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+# exp of this is already 0 in float32. Log gates are summed by a product with zeros and ones, so they must be finite.
+_LOWEST_LOG_GATE = -200.0
+
+
+def scan(rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable) -> tuple[jax.Array, jax.Array]:
+    """Walk every lane's chunks in one loop. pool [slots, Hv, Dk, Dv] -> [T, Hv, Dv], pool.
+
+    `rule.xla_chunk(state, length, chunk)` takes a state [Hv, Dk, Dv] through `Tokens` with axes [head, 64, ...], all
+    float32 and zero from `length` on. It returns the output [Hv, 64, Dv] and the new state.
+    """
+    v, slots = tokens.v, len(pool)
+    operands = [x.astype(jnp.float32) for x in tokens]
+
+    def step(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, pool, state = carry
+        start, length, load, store = (at(column, chunk) for column in table[:4])
+        # Indices past the end read as zeros and are not written. A token of zeros leaves the state as it is.
+        rows = jnp.where(np.arange(CHUNK) < length, start + np.arange(CHUNK), len(v))
+        inputs = (x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False) for x in operands)
+        state = jnp.where(load >= 0, at(pool, load), state)
+        result, state = rule.xla_chunk(state, length, Tokens(*(x.swapaxes(0, 1) for x in inputs)))
+        out = out.at[rows].set(result.swapaxes(0, 1), mode="drop", wrap_negative_indices=False)
+        return out, pool.at[jnp.where(store >= 0, store, slots)].set(state, mode="drop"), state
+
+    initial = (jnp.zeros(v.shape, jnp.float32), pool, jnp.zeros(pool.shape[1:], jnp.float32))
+    out, pool, _ = lax.fori_loop(0, table.lane_bounds[-1], step, initial)
+    return out.astype(v.dtype), pool
+
+
+def decays(log_gate: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Products of a chunk's gates, from log_gate [H, 64].
+
+    The first [H, 64, 64] covers tokens j < t <= i at [h, i, j], and is 0 for j > i. The second [H, 64, 1] covers
+    t <= i.
+    """
+    lower = np.tri(CHUNK, dtype=bool)
+    # Each span is summed by itself: a difference of two running sums would lose a weak gate that follows strong ones.
+    up_to = jnp.where(lower, jnp.maximum(log_gate, _LOWEST_LOG_GATE)[:, None, :], 0)
+    decay = jnp.where(lower, jnp.exp(einsum("hit,tj->hij", up_to, np.tri(CHUNK, k=-1, dtype=np.float32))), 0)
+    return decay, jnp.exp(up_to.sum(axis=2, keepdims=True))
+
+
+def decode(
+    rule: Rule, tokens: Tokens, pool: jax.Array, read_slots: jax.Array, write_slots: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Take the live rows one at a time, so that a state stays in cache. Slots are [R], for R tokens."""
+    q, k, v, log_gate, beta = tokens
+    group = v.shape[1] // k.shape[1]
+    q_and_k = jnp.stack([q, k], axis=2).astype(jnp.float32)
+    values = v.astype(jnp.float32)
+
+    def step(row: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, pool = carry
+        both = at(q_and_k, row).repeat(group, axis=0)
+        query, key = both[:, 0], both[:, 1]
+        state = at(pool, at(read_slots, row)) * jnp.exp(at(log_gate, row))[:, None, None]
+        recalled = einsum("hik,hkv->hiv", both, state)
+        value = at(values, row)
+        update = at(beta, row)[:, None] * (value - recalled[:, 1] if rule.corrects else value)
+        result = recalled[:, 0] + (query * key).sum(axis=1, keepdims=True) * update
+        state = state + key[:, :, None] * update[:, None, :]
+        return put(out, row, result), put(pool, at(write_slots, row), state)
+
+    out, pool = lax.fori_loop(0, jnp.sum(write_slots >= 0), step, (jnp.zeros_like(values), pool))
+    return out.astype(v.dtype), pool
+
+
+def at(array: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
