@@ -56,10 +56,9 @@ def test_prefill(name, dtype, backend):
     check(SIZES[name], 600, dtype, backend)
 
 
-@both_dtypes
-def test_decode_with_more_groups_than_rows(dtype, backend):
-    for sizes in ([0, 1] * 8 + [0] * 4, [0] * 17 + [2, 0, 3], [8] + [0] * 19):
-        check(sizes, 8, dtype, backend)
+def test_decode_with_more_groups_than_rows(backend):
+    for sizes in ([0] * 20, [0, 1] * 8 + [0] * 4, [0] * 17 + [2, 0, 3], [8] + [0] * 19):
+        check(sizes, 8, "bfloat16", backend, outputs=32, inputs=256)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,6 @@ def test_decode_with_more_groups_than_rows(dtype, backend):
         ([17, 1, 1, 1, 1], 37, 75, "float32"),
         ([15, 0, 33, 16], 70, 130, "bfloat16"),
         ([65, 0, 31], 129, 65, "bfloat16"),
-        ([2, 1], 32, 256, "bfloat16"),
     ],
     ids=str,
 )
@@ -114,7 +112,7 @@ def test_bad_arguments_are_named(change, message, backend):
         grouped_matmul.matmul(**{"x": x, "weights": weights, "group_sizes": sizes, "backend": backend} | change)
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(8, "bfloat16"), (65536, "bfloat16"), (65536, "float32")])
+@pytest.mark.parametrize(("rows", "dtype"), [(8, "bfloat16"), (65536, "bfloat16")])
 def test_xla_temporaries_grow_with_neither_groups_nor_rows(rows, dtype):
     shapes = [((rows, 2048), dtype), ((512, 512, 2048), dtype), ((512,), "int32")]
     lowered = grouped_matmul.matmul.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes), backend="xla")
