@@ -88,8 +88,8 @@ def _multiply_tile(sizes_ref: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref, *
     blocks = pl.cdiv(outputs, tiling.outputs)
     tile, first_output = lax.div(pl.program_id(0), blocks), lax.rem(pl.program_id(0), blocks) * tiling.outputs
 
-    padded_groups = pl.next_power_of_2(groups)
-    sizes = triton.load(sizes_ref, (pl.ds(0, padded_groups),), jnp.arange(padded_groups) < groups)
+    indices = jnp.arange(pl.next_power_of_2(groups))
+    sizes = triton.load(sizes_ref, (indices,), indices < groups)
     tile_counts = triton.ceil_div(sizes, tiling.rows)
     earlier = jnp.cumsum(tile_counts) <= tile
     group = earlier.astype(jnp.int32).sum()
