@@ -75,7 +75,9 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     else:
         load_weights(model, tower, checkpoint, options.load_format, group)
     backend = device.backend(options.kernel_backend)
-    runner = Runner(model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision)
+    runner = Runner(
+        model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision
+    )
     if not options.enforce_eager:
         runner.warm_up()
         release_freed_memory()

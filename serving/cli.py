@@ -61,7 +61,9 @@ def _parser() -> ArgumentParser:
     convert.set_defaults(run=_convert)
     convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     convert.add_argument("destination", metavar="DIR", help="a new folder")
-    convert.add_argument("--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8")
+    convert.add_argument(
+        "--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8"
+    )
     add_engine_flags(convert, only=("revision", "download_dir", "limit_mm_per_prompt"))
     return parser
 

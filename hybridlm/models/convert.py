@@ -16,7 +16,7 @@ from hybridlm.storage import sync
 
 
 def convert_model(options: Options, destination: str | os.PathLike[str]) -> None:
-    """The folder appears only when it is whole. With dtype auto, tensors keep their dtypes, and FP8 becomes bfloat16."""
+    """The folder appears only when it is whole. With dtype auto, tensors stay as stored, but FP8 is bfloat16."""
     if not os.fspath(destination):
         raise ValueError("The destination must name a folder.")
     folder = Path(destination).expanduser().resolve()

@@ -66,7 +66,7 @@ class Settings:
 
     def layers[T](self, key: str, kinds: Mapping[str, T], default: Sequence[str] | None, depth: int | None) -> list[T]:
         """What `kinds` has for each entry of a list, or each letter of a pattern."""
-        names = self.get(key) or default
+        names: Any = self.get(key) or default
         known = isinstance(names, Sequence) and all(isinstance(name, str) and name in kinds for name in names)
         if not known or len(names) != (depth or len(names)):
             raise ValueError(f"{self.name(key)} must be {depth or 'one or more'} entries out of {sorted(kinds)}.")

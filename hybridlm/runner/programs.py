@@ -35,7 +35,13 @@ class Programs:
     """Needs only the shapes of the model's weights. It flattens the model once, so no step walks it."""
 
     def __init__(
-        self, model: Decoder, group: DeviceGroup, limits: Limits, backend: Backend, max_logprobs: int, tower: TowerPrograms | None = None
+        self,
+        model: Decoder,
+        group: DeviceGroup,
+        limits: Limits,
+        backend: Backend,
+        max_logprobs: int,
+        tower: TowerPrograms | None = None,
     ) -> None:
         self.group = group
         self.tower = tower

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from hybridlm import LLM
 from hybridlm.scheduler import Scheduler
 from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, POISON, Oracle
+from tests.families import write_family
 
 
 @pytest.fixture(scope="session")
@@ -21,10 +23,21 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_engine(tiny_model):
+def family_model(tmp_path_factory):
+    return cache(lambda family: write_family(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tiny_model, family_model):
     @cache
-    def build(backend, dtype, **options):
-        return LLM(tiny_model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
+    def build(backend, dtype, family=None, **options):
+        if options.get("tensor_parallel_size", 1) > jax.local_device_count():
+            pytest.skip("needs more GPUs")
+        model = family_model(family) if family else tiny_model
+        llm = LLM(model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
+        if family:  # one prefill program is enough
+            del llm._loop.runner.buckets.tokens[:-1]
+        return llm
 
     return build
 
@@ -41,9 +54,11 @@ def make_llm(shared_engine):
     Only markers, forks and answers get snapshots unless a test asks for more. A `ring` turns ReplaySSM on.
     """
 
-    def make(backend="xla", dtype="float32", *, ring=0, host_bytes=0, **limits):
+    def make(backend="xla", dtype="float32", *, family=None, devices=1, ring=0, host_bytes=0, **limits):
         replay = {"linear_replayssm_cache_len": ring} if ring else {}
-        llm = shared_engine(backend, dtype, enable_linear_replayssm=bool(ring), **replay)
+        llm = shared_engine(
+            backend, dtype, family, tensor_parallel_size=devices, enable_linear_replayssm=bool(ring), **replay
+        )
         host = llm._loop._limits.host._replace(capacity=host_bytes)
         limits = {"reserves_boundaries": False, "snapshot_interval": 0, "host": host, **limits}
         loop = llm._loop

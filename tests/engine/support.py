@@ -6,9 +6,11 @@ import numpy as np
 from hybridlm import SamplingParams
 from hybridlm.inputs.images.settings import read_settings
 from hybridlm.layers.vision import VisionTower
-from hybridlm.models import qwen3_5
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.families import FAMILIES, qwen_vision
 from hybridlm.models.vision import Vision
+from tests.prompts import tokens
+from tests.released import RELEASED
 from tests.vision_checkpoint import released_preprocessor, released_vision_config
 
 VOCAB_SIZE = 256
@@ -24,13 +26,22 @@ LIMITS = {
     "num_snapshot_slots": 8,
     "max_logprobs": VOCAB_SIZE,
 }
+SMALL = {"max_model_len": 120, "kv_cache_tokens": 120, "num_snapshot_slots": 1}
 
 
-def released_shapes(size, dtype):
-    """A decoder and its vision tower, with no weights."""
-    config = released_vision_config(size)
-    model = Decoder(qwen3_5.decoder_config(config), dtype)
-    tower = VisionTower(qwen3_5.tower_config(config, model.config.hidden_size), dtype)
+def decoder_shapes(config, dtype):
+    """A decoder with no weights."""
+    (family,) = (family for family in FAMILIES if config["model_type"] in family.MODEL_TYPES)
+    return Decoder(family.decoder_config(config), dtype)
+
+
+def released_shapes(name, dtype):
+    """A decoder and its vision tower or None, with no weights. `name` is a hub id, or a size of dense Qwen3.5."""
+    config = RELEASED.get(name) or released_vision_config(name)
+    model = decoder_shapes(config, dtype)
+    if "vision_config" not in config:
+        return model, None
+    tower = VisionTower(qwen_vision.tower_config(config, model.config.hidden_size), dtype)
     ids = {"token_id": 248_056, "video_token_id": 248_057}
     return model, Vision(tower, read_settings(released_preprocessor(), {}, tower.config.patch, **ids, max_per_prompt=1))
 
@@ -49,6 +60,12 @@ def generate(llm, prompts, params=None):
     return llm.generate(prompts, params or greedy(), use_tqdm=False)
 
 
+def push_to_host(llm, ids):
+    """For an engine under SMALL limits."""
+    generate(llm, [prompt([*ids, 5], len(ids))], greedy(1))
+    generate(llm, [prompt(tokens(118, 77), 100)], greedy(1))
+
+
 def continuation(result, *more):
     """A prompt that carries on after a result's answer."""
     return [*result.prompt_token_ids, *result.outputs[0].token_ids, *more]
@@ -57,6 +74,28 @@ def continuation(result, *more):
 def logprob_table(completion):
     """[tokens, vocabulary]"""
     return np.array([[entry[token].logprob for token in range(VOCAB_SIZE)] for entry in completion.logprobs])
+
+
+def assert_as_recorded(recording, names, results):
+    """Against transformers in float32."""
+    for name, result in zip(names, results, strict=True):
+        assert result.outputs[0].token_ids == recording[f"{name}.tokens"].tolist()
+        np.testing.assert_allclose(logprob_table(result.outputs[0]), recording[f"{name}.float32"], atol=1e-3, rtol=0)
+
+
+def assert_errs_at_most_twice_as_much(recording, names, results):
+    """As transformers does in bfloat16."""
+    ours, theirs = [], []
+    for name, result in zip(names, results, strict=True):
+        # Vectors are comparable up to and including the first token that differs.
+        count = 1 + np.cumprod(result.outputs[0].token_ids == recording[f"{name}.tokens"])[:-1].sum()
+        exact = recording[f"{name}.float32"][:count]
+        ours.append(np.abs(logprob_table(result.outputs[0])[:count] - exact))
+        theirs.append(np.abs(recording[f"{name}.bfloat16"][:count] - exact))
+    ours, theirs = np.concatenate(ours), np.concatenate(theirs)
+    assert len(ours) > 3 * len(names)
+    assert ours.max() <= 2 * theirs.max()
+    assert ours.mean() <= 2 * theirs.mean()
 
 
 def cached(results):
@@ -79,7 +118,7 @@ def fill_pools_with_nan(llm):
         values = np.full(array.shape, np.nan, array.dtype)
         if path[-1].name in ("states", "windows"):
             values[0] = 0
-        return jax.numpy.array(values)
+        return jax.device_put(values, array.sharding, may_alias=False)
 
     runner.memory = runner.memory._replace(pools=jax.tree.map_with_path(spoil, runner.memory.pools))
 

@@ -8,6 +8,7 @@ import pytest
 from tests.engine.support import (
     AMPLE_HOST,
     RING,
+    SMALL,
     assert_nothing_is_held,
     cached,
     continuation,
@@ -16,15 +17,9 @@ from tests.engine.support import (
     generate,
     greedy,
     prompt,
+    push_to_host,
 )
 from tests.prompts import tokens
-
-SMALL = {"max_model_len": 120, "kv_cache_tokens": 120, "num_snapshot_slots": 1}
-
-
-def push_to_host(llm, ids):
-    generate(llm, [prompt([*ids, 5], len(ids))], greedy(1))
-    generate(llm, [prompt(tokens(118, 77), 100)], greedy(1))
 
 
 def test_an_evicted_prefix_sits_in_pinned_memory_and_loads_back(make_llm, backend, oracle):

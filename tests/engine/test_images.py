@@ -20,6 +20,8 @@ from serving.cli import main
 from tests.checkpoints import long_memory_tensors
 from tests.engine.support import (
     AMPLE_HOST,
+    assert_as_recorded,
+    assert_errs_at_most_twice_as_much,
     assert_nothing_is_held,
     cached,
     continuation,
@@ -99,8 +101,7 @@ def fresh(warm_engine):
 def assert_matches(names, results):
     for name, result in zip(names, results, strict=True):
         assert result.prompt_token_ids == RECORDED[f"{name}.prompt"].tolist()
-        assert result.outputs[0].token_ids == RECORDED[f"{name}.tokens"].tolist()
-        np.testing.assert_allclose(logprob_table(result.outputs[0]), RECORDED[f"{name}.float32"], atol=1e-3, rtol=0)
+    assert_as_recorded(RECORDED, names, results)
 
 
 def run(llm, *names):
@@ -276,15 +277,7 @@ def test_no_size_or_form_of_image_compiles_after_warm_up(fresh, caplog):
 def test_bfloat16_errs_no_more_than_twice_as_much_as_transformers(folder):
     llm = load(folder, dtype="bfloat16", max_num_batched_tokens=128)
     names = ["one", "several", "other_opening", "ends_in_image"]
-    ours, theirs = [], []
-    for name, result in zip(names, generate(llm, [PROMPTS[name] for name in names], PARAMS), strict=True):
-        count = 1 + np.cumprod(result.outputs[0].token_ids == RECORDED[f"{name}.tokens"])[:-1].sum()
-        exact = RECORDED[f"{name}.float32"][:count]
-        ours += [*np.abs(logprob_table(result.outputs[0])[:count] - exact)]
-        theirs += [*np.abs(RECORDED[f"{name}.bfloat16"][:count] - exact)]
-    assert len(ours) > 3 * len(names)
-    assert np.max(ours) <= 2 * np.max(theirs)
-    assert np.mean(ours) <= 2 * np.mean(theirs)
+    assert_errs_at_most_twice_as_much(RECORDED, names, generate(llm, [PROMPTS[name] for name in names], PARAMS))
 
 
 def test_version_2_keeps_opening(fresh):

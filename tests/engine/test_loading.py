@@ -9,8 +9,8 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 from hybridlm import LLM
-from hybridlm.models import qwen3_5
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.families import qwen3_5
 from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
@@ -104,8 +104,8 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM.*Use a dense Qwen3.5"),
-        ({**tiny_config(), "model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
+        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM.*Qwen3.5, .*Nemotron-H"),
+        ({**tiny_config(), "model_type": "jamba"}, "jamba"),
         ({**tiny_config(), "quantization_config": {"quant_method": "awq"}}, "awq quantization"),
         (tiny_config(rope_scaling={"rope_type": "yarn"}), "rope_type='yarn'"),
         (tiny_config(hidden_size=None), "hidden_size"),

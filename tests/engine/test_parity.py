@@ -1,23 +1,29 @@
 """Whole log-probability vectors against those that tests/record_transformers.py recorded from transformers."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.engine.support import RING, cached, fill_pools_with_nan, generate, greedy, logprob_table, prompt
+from tests.engine.support import (
+    RING,
+    assert_as_recorded,
+    assert_errs_at_most_twice_as_much,
+    cached,
+    fill_pools_with_nan,
+    generate,
+    greedy,
+    logprob_table,
+    prompt,
+)
 from tests.prompts import distinct_tokens, recorded_prompts, three_level_tree
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers.npz")
 PROMPTS = recorded_prompts()
 TREE = [name for name in PROMPTS if name.startswith("tree")]
 PARAMS = greedy(4, logit_bias=None)
-
-
-def assert_matches(names, results):
-    for name, result in zip(names, results, strict=True):
-        assert result.outputs[0].token_ids == RECORDED[f"{name}.tokens"].tolist()
-        np.testing.assert_allclose(logprob_table(result.outputs[0]), RECORDED[f"{name}.float32"], atol=1e-3, rtol=0)
+assert_matches = partial(assert_as_recorded, RECORDED)
 
 
 @pytest.mark.parametrize("name", ["one_token", "long"])
@@ -71,17 +77,7 @@ def test_8000_repeats_of_one_token(shared_engine, backend):
 def test_bfloat16_errs_no_more_than_twice_as_much_as_transformers(make_llm, backend):
     names = [*TREE, "long", "one_token"]
     results = generate(make_llm(backend, "bfloat16"), [PROMPTS[name] for name in names], PARAMS)
-    ours, theirs = [], []
-    for name, result in zip(names, results, strict=True):
-        # Vectors are comparable up to and including the first token that differs.
-        count = 1 + np.cumprod(result.outputs[0].token_ids == RECORDED[f"{name}.tokens"])[:-1].sum()
-        exact = RECORDED[f"{name}.float32"][:count]
-        ours.append(np.abs(logprob_table(result.outputs[0])[:count] - exact))
-        theirs.append(np.abs(RECORDED[f"{name}.bfloat16"][:count] - exact))
-    ours, theirs = np.concatenate(ours), np.concatenate(theirs)
-    assert len(ours) > 3 * len(names)
-    assert ours.max() <= 2 * theirs.max()
-    assert ours.mean() <= 2 * theirs.mean()
+    assert_errs_at_most_twice_as_much(RECORDED, names, results)
 
 
 def test_the_weights_remember_so_a_lost_state_would_show(llm):

@@ -27,7 +27,8 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 def test_it_loads_and_generates_in_under_6_gib_on_a_cpu(tmp_path):
     config = released_vision_config("0.8B")
     write_vision_checkpoint(tmp_path / "model", config, preprocessor=released_preprocessor(), shards=1)
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(tmp_path)}
+    as_for_users = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    environment = os.environ | as_for_users | {"XDG_CACHE_HOME": str(tmp_path)}
     peak_kib = subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path / "model"], env=environment)
     print(f"peak resident memory: {int(peak_kib) / 2**20:.2f} GiB")
     assert int(peak_kib) < 6 * 2**20

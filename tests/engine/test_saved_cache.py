@@ -131,7 +131,7 @@ def test_a_save_that_fails_leaves_the_earlier_one_and_the_engine(llm, tmp_path, 
     folder = shutil.copytree(VERSION_1, tmp_path / "cache")
     later = warm(llm)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("hybridlm.saved_cache.folder._sync", fail)
+        patch.setattr("hybridlm.saved_cache.folder.sync", fail)
         llm.save_prefix_cache(folder)
     assert sorted(path.name for path in folder.iterdir()) == sorted(path.name for path in VERSION_1.iterdir())
     assert cached(generate(llm, later[:1])) == [37]

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,9 @@ TARGETS = {
     "a100": Target("NVIDIA A100-SXM4-80GB", 8, 0, 108, 2048, 163, 80),
     "l40s": Target("NVIDIA L40S", 8, 9, 142, 1536, 99, 48),
 }
-MAX_SPILL_BYTES = {"h100": 0, "a100": 1023, "l40s": 1023}
+CARDS = TARGETS | {"h200": TARGETS["h100"]._replace(product="NVIDIA H200", memory_gb=141)}
+"""An H200 is an H100 with more memory, so kernels need no check of their own for it."""
+MAX_SPILL_BYTES = {"h100": 0, "h200": 0, "a100": 1023, "l40s": 1023}
 OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention)")
 
 
@@ -49,7 +52,7 @@ class KernelUsage(NamedTuple):
 
 
 def compile_for(gpu_name, fn, *args, **jit_options):
-    """Return `fn` compiled for a key of TARGETS, and a `KernelUsage` for each of our kernels in the program.
+    """Return `fn` compiled for a key of CARDS, and a `KernelUsage` for each of our kernels in the program.
 
     The leaves of `args` need only a shape and a dtype. XLA may add a suffix to a name to tell repeats apart.
     """
@@ -58,17 +61,25 @@ def compile_for(gpu_name, fn, *args, **jit_options):
         return program, [usage for path in sorted(Path(folder).glob("*.ptx")) for usage in _measure(path)]
 
 
+@cache
+def absent_gpus(gpu_name, count):
+    config = _target_config(CARDS[gpu_name])
+    return topologies.get_topology_desc(gpu_name, "cuda", target_config=config, topology=f"1x1x{count}").devices
+
+
 @contextlib.contextmanager
 def lowered_for(gpu_name, fn, *args, **jit_options):
-    """`fn` lowered for a key of TARGETS, which stays the default device inside the block."""
-    config = _target_config(TARGETS[gpu_name])
-    (device,) = topologies.get_topology_desc(gpu_name, "cuda", target_config=config, topology="1x1x1").devices
-    mesh = jax.sharding.Mesh([device], "device")
-    on_device = jax.NamedSharding(mesh, jax.P())
-    abstract_args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=on_device), args)
+    """`fn` lowered for a key of CARDS, which stays the default device inside the block.
+
+    Arguments that are sharded over `absent_gpus` stay so. Others go to one of them.
+    """
+    sharding = getattr(jax.tree.leaves(args)[0], "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(absent_gpus(gpu_name, 1), "device"), jax.P())
+        args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
     # Pallas lowers for the architecture of the current mesh or default device, not for that of the arguments.
-    with jax.default_device(device), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        yield jax.jit(fn, **jit_options).lower(*abstract_args)
+    with jax.default_device(sharding.mesh.devices[0]), jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        yield jax.jit(fn, **jit_options).lower(*args)
 
 
 def run_in_subprocess(job, *args, timeout=900):
@@ -81,6 +92,7 @@ def run_in_subprocess(job, *args, timeout=900):
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # a cached program leaves no PTX to read
+        "XLA_FLAGS": "",  # registers depend on the optimization level
         "PATH": _search_path(),
     }
     with tempfile.TemporaryDirectory() as folder:

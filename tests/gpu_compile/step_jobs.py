@@ -1,75 +1,97 @@
-"""Compiles the engine's own programs, with the limits that it would choose on the given GPU."""
+"""Compiles the engine's own programs, with the limits that it would choose on the given GPUs. Bytes are one GPU's."""
 
 import re
+from dataclasses import replace
 
 import jax
 
-from hybridlm.models.weights import size_in_bytes
+from hybridlm.models.decoder import Decoder
+from hybridlm.models.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.options import Options
+from hybridlm.parallel.group import DeviceGroup
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.device import Device
-from hybridlm.runner.programs import Programs
-from hybridlm.runner.sizing import fit_limits, workspace_bytes
+from hybridlm.runner.programs import Programs, pool_sizes
+from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
 from tests.engine.support import released_shapes
-from tests.gpu_compile.harness import TARGETS, compile_for
+from tests.gpu_compile.harness import CARDS, absent_gpus, compile_for
 
 _TRANSFERS = (ProgramId("settle", 1), ProgramId("write_slot", 1), ProgramId("write_pages", 256))
 
 
-def _engine_programs(gpu, size, replay=False):
-    """With the vision tower, as the released checkpoints have it."""
-    model, vision = released_shapes(size, "bfloat16")
-    memory_bytes = TARGETS[gpu].memory_gb * 10**9
-    options = Options(model=size, enable_linear_replayssm=replay)
-    limits = fit_limits(options, model, Device(gpu, True, memory_bytes, memory_bytes), vision)
-    return (
-        model,
-        limits,
-        Programs(model, limits, "pallas", 20, TowerPrograms(vision, limits.max_model_len, on_gpu=True)),
-    )
+class _Engine:
+    """With the vision tower, where the release has one. The limits are always those of the whole model."""
 
+    def __init__(self, gpu, name, devices=1, replay=False, all_layers=True):
+        self.gpu, self.memory_bytes = gpu, CARDS[gpu].memory_gb * 10**9
+        self.model, self.vision = model, vision = released_shapes(name, "bfloat16")
+        options = Options(model=name, enable_linear_replayssm=replay, tensor_parallel_size=devices)
+        self.limits = fit_limits(options, model, Device(gpu, True, self.memory_bytes, self.memory_bytes), vision)
+        if not all_layers:
+            kinds = tuple(dict.fromkeys(model.config.layers))
+            model = Decoder(replace(model.config, layers=(*kinds, kinds[0])), model.dtype)
+        self.layers = model.config.layers
+        tower = vision and TowerPrograms(vision, self.limits.max_model_len, on_gpu=True)
+        self.programs = Programs(model, DeviceGroup(absent_gpus(gpu, devices)), self.limits, "pallas", 20, tower)
 
-def compile_tower(gpu, size):
-    """For the largest image. What a stage holds is its arguments, weights and pool aside, and all that it adds."""
-    _, _, programs = _engine_programs(gpu, size)
-    stages = {}
-    for kind in ("embed_patches", "tower_block", "merge_patches"):
-        function, arguments, donated = programs.define(ProgramId(kind, programs.tower.buckets[-1]))
-        analysis = compile_for(gpu, function, *arguments, donate_argnums=donated)[0].memory_analysis()
-        added = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-        stages[kind] = {
-            "held": added + size_in_bytes(arguments[kind == "merge_patches" : -2]),
-            "donated": size_in_bytes(arguments[0]) if donated else 0,
+    def compile(self, program_id):
+        function, arguments, donated = self.programs.define(program_id)
+        program, kernels = compile_for(self.gpu, function, *arguments, donate_argnums=donated)
+        analysis, text = program.memory_analysis(), program.as_text()
+        pools = jax.tree.map(_part, arguments[0])
+        # An expert layer must read its weights where they lie, too.
+        stacks = [weight for weight in map(_part, jax.tree.leaves(arguments[1])) if weight.ndim == 3]
+        large = jax.tree.leaves(pools) + [weight for weight in stacks if weight.size > 2**24]
+        shapes = "|".join({",".join(map(str, array.shape)) for array in large})
+        return {
+            "kernels": sorted(set(kernels)),
+            "donated": size_in_bytes(pools) if donated else 0,
             "aliased": analysis.alias_size_in_bytes,
             "temporary": analysis.temp_size_in_bytes,
+            "added": analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes,
+            "arguments": [size_in_bytes(jax.tree.map(_part, argument)) for argument in arguments],
+            "copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", text),
+            "collectives": len(
+                re.findall(r" (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
+            ),
         }
-    return {"stages": stages, "workspace": programs.tower.workspace_bytes, "buckets": programs.tower.buckets}
 
 
-def compile_steps(gpu, size, replay):
-    model, limits, programs = _engine_programs(gpu, size, replay)
+def _part(array):
+    return jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
+
+
+def compile_tower(gpu, name):
+    """For the largest image. What a stage holds is its arguments, weights and pool aside, and all that it adds."""
+    engine = _Engine(gpu, name)
+    tower, stages = engine.programs.tower, {}
+    for kind in ("embed_patches", "tower_block", "merge_patches"):
+        stage = engine.compile(ProgramId(kind, tower.buckets[-1]))
+        stages[kind] = stage | {"held": stage["added"] + sum(stage["arguments"][kind == "merge_patches" : -2])}
+    return {"stages": stages, "workspace": tower.workspace_bytes, "buckets": tower.buckets}
+
+
+def compile_steps(gpu, name, devices, replay, all_layers):
+    """Without `all_layers`, one layer of each kind and one more, and the sampler only for several GPUs."""
+    engine = _Engine(gpu, name, devices, replay, all_layers)
+    model, limits, tower = engine.model, engine.limits, engine.programs.tower
     rows, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
-    pools = jax.eval_shape(programs.empty_memory).pools
+    prefill = engine.compile(ProgramId("prefill", tokens))
+    memory = engine.programs.define(ProgramId("decode", rows))[1][0]
+    resident = weight_bytes_per_device(model, devices) + pool_bytes(model, pool_sizes(limits), devices)
+    resident += size_in_bytes(memory.page_table) + 8 * rows * model.config.vocab_size + prefill["arguments"][-1]
+    if tower:
+        resident += size_in_bytes(engine.vision.tower) + tower.workspace_bytes
     return {
-        "prefill": _compile(gpu, programs, ProgramId("prefill", tokens)),
-        "decode": _compile(gpu, programs, ProgramId("decode", rows)),
-        "sample": _compile(gpu, programs, ProgramId("sample", rows)),
-        "transfers": [_compile(gpu, programs, program) for program in _TRANSFERS if replay],
-        "workspace": workspace_bytes(model.config, tokens, rows),
-        "smallest_state_or_page_pool": min(size_in_bytes(pool[0]) for pool in pools),
-    }
-
-
-def _compile(gpu, programs, program_id):
-    function, arguments, donated = programs.define(program_id)
-    program, kernels = compile_for(gpu, function, *arguments, donate_argnums=donated)
-    analysis = program.memory_analysis()
-    shapes = "|".join({",".join(map(str, pool.shape)) for pool in jax.tree.leaves(arguments[0])})
-    return {
-        "kernels": sorted(set(kernels)),
-        "donated": size_in_bytes(arguments[0]),
-        "aliased": analysis.alias_size_in_bytes,
-        "temporary": analysis.temp_size_in_bytes,
-        "pool_copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", program.as_text()),
+        "prefill": prefill,
+        "decode": engine.compile(ProgramId("decode", rows)),
+        "sample": engine.compile(ProgramId("sample", rows)) if all_layers or devices > 1 else None,
+        "transfers": [engine.compile(program) for program in _TRANSFERS if replay],
+        "sublayers": sum(part is not None for layer in engine.layers for part in layer),
+        "step workspace": workspace_bytes(model.config, tokens, 0, devices),
+        "workspace": workspace_bytes(model.config, tokens, rows, devices),
+        "resident": resident,
+        "memory": engine.memory_bytes,
+        "smallest_state_or_page_pool": min(size_in_bytes(_part(pool[0])) for pool in memory.pools),
     }

@@ -1,4 +1,7 @@
-"""The whole prefill and decode steps, at released sizes and with the pools that each GPU would get."""
+"""The whole prefill and decode steps, at released sizes and with the pools that each GPU would get.
+
+A whole model takes a minute or more to compile, so the quick cases keep only a few of its layers.
+"""
 
 import pytest
 
@@ -7,28 +10,54 @@ from tests.gpu_compile.step_jobs import compile_steps, compile_tower
 
 pytestmark = pytest.mark.gpu_compile
 
-PREFILL_KERNELS = {"gated_delta_prepare", "gated_delta_walk", "paged_attention_prefill"}
-CASES = [*((gpu, size, False) for gpu in TARGETS for size in ("0.8B", "9B")), ("h100", "9B", True)]
+MOE, GRANITE = "Qwen/Qwen3.5-35B-A3B", "ibm-granite/granite-4.0-h-350m"
+# (GPU, model, devices, ReplaySSM)
+QUICK = [
+    ("h100", "9B", 1, True),
+    ("a100", "0.8B", 1, False),
+    ("l40s", "9B", 1, False),
+    ("h200", MOE, 1, False),
+    ("h100", MOE, 2, False),
+    ("h100", GRANITE, 1, True),
+    ("a100", GRANITE, 1, False),
+    ("l40s", GRANITE, 1, False),
+]
+THOROUGH = [
+    *((gpu, size, 1, False) for gpu in TARGETS for size in ("0.8B", "9B", GRANITE)),
+    *(case for case in QUICK if case[3] or case[1] == MOE),
+    ("h100", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
+]
 
 
-@pytest.mark.parametrize(("gpu", "size", "replay"), CASES)
-def test_the_steps_compile_with_our_kernels_and_update_the_pools_in_place(gpu, size, replay):
-    report = run_in_subprocess(compile_steps, gpu, size, replay)
-    decode_kernels = {"gated_delta_replay" if replay else "gated_delta_decode", "paged_attention_decode"}
-    for kind, expected in (("decode", decode_kernels), ("prefill", decode_kernels | PREFILL_KERNELS)):
+@pytest.mark.parametrize(
+    ("gpu", "model", "devices", "replay", "all_layers"),
+    [*((*case, False) for case in QUICK), *(pytest.param(*case, True, marks=pytest.mark.slow) for case in THOROUGH)],
+)
+def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, model, devices, replay, all_layers):
+    report = run_in_subprocess(compile_steps, gpu, model, devices, replay, all_layers)
+    rule = "gated_delta" if model in ("0.8B", "9B", MOE) else "ssd"
+    decode_kernels = {f"{rule}_replay" if replay else f"{rule}_decode", "paged_attention_decode"}
+    decode_kernels |= {"grouped_matmul"} if "A3B" in model else set()
+    prefill_kernels = decode_kernels | {f"{rule}_prepare", f"{rule}_walk", "paged_attention_prefill"}
+    for kind, expected in (("decode", decode_kernels), ("prefill", prefill_kernels)):
         step = report[kind]
         for kernel in expected:
             assert any(name.startswith(kernel) for name, _, _ in step["kernels"]), kernel
         assert max(spill for _, _, spill in step["kernels"]) <= MAX_SPILL_BYTES[gpu], step["kernels"]
         assert step["aliased"] >= step["donated"]
-        assert step["pool_copies"] == []
-        assert step["temporary"] + report["sample"]["temporary"] <= report["workspace"]
+        assert step["copies"] == []
+        assert step["temporary"] <= report["step workspace"]
+        # One sum for the embeddings, and one for each mixer and MLP.
+        assert step["collectives"] == (1 + report["sublayers"] if devices > 1 else 0)
     # Activations alone can outgrow a small card's pool in prefill. In decode only a copy could.
     assert report["decode"]["temporary"] < report["smallest_state_or_page_pool"]
-    assert report["sample"]["aliased"] >= report["sample"]["donated"]
+    assert report["resident"] + report["workspace"] <= 0.9 * report["memory"]
+    if sample := report["sample"]:
+        assert report["prefill"]["temporary"] + sample["temporary"] <= report["workspace"]
+        assert sample["aliased"] >= sample["donated"]
     for transfer in report["transfers"]:
         assert transfer["aliased"] >= transfer["donated"]
-        assert transfer["pool_copies"] == []
+        assert transfer["copies"] == []
 
 
 def test_the_vision_tower_compiles_for_the_largest_image_within_its_workspace():
