@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hybridlm.layers.batch import StepContext
 from hybridlm.layers.dense import Linear, parameter, project
@@ -82,9 +82,13 @@ class Experts(nnx.Module):
         self.from_latent = Linear(latent, hidden_size, dtype) if latent else None
 
     def __call__(self, x: jax.Array, context: StepContext) -> jax.Array:
-        shared = self.shared(x, context)
+        return self.mix(x, context.live, context.backend)
+
+    def mix(self, x: jax.Array, live: ArrayLike, backend: Backend) -> jax.Array:
+        """x: [T, hidden]; live: [T], false for padding."""
+        shared = self.shared.through(project, x)
         inputs = x.astype(shared.dtype) if self.to_latent is None else self.to_latent(x)
-        routed = self._routed(inputs, *self.router(x), context.live, context.backend)
+        routed = self._routed(inputs, *self.router(x), jnp.asarray(live), backend)
         if self.from_latent is not None:
             routed = self.from_latent(routed, jnp.float32)
         gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))

@@ -1,6 +1,7 @@
 """The decoder that every family is an instance of. It runs on each device's part of the weights and the pools."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +57,8 @@ class DecoderConfig:
         return max(widths, default=2) - 1
 
     def pool_shapes(self, sizes: PoolSizes, dtype: DTypeLike) -> Pools:
-        return jax.eval_shape(lambda: [mixer.empty_pool(sizes, dtype) for mixer in self.mixers])
+        shapes = {mixer: jax.eval_shape(partial(mixer.empty_pool, sizes, dtype)) for mixer in set(self.mixers)}
+        return [shapes[mixer] for mixer in self.mixers]
 
     def pool_splits(self, sizes: PoolSizes) -> Pools:
         return [mixer.pool_splits(sizes) for mixer in self.mixers]

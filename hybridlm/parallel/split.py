@@ -23,8 +23,11 @@ class Section(NamedTuple):
     width: int = 1
 
     def allows(self, devices: int) -> bool:
-        repeated = self.kind == "shared" and devices % self.items == 0
-        return self.kind == "features" or self.items % devices == 0 or repeated
+        return (
+            self.kind == "features"
+            or self.items % devices == 0
+            or (self.kind == "shared" and devices % self.items == 0)
+        )
 
     def part_length(self, devices: int) -> int:
         return -(-self.items // devices) * self.width
@@ -89,12 +92,16 @@ class Split:
 REPLICATED = Split(0, ())
 
 
-def check_devices(splits: Iterable[Split], devices: int) -> None:
+def allowed_sizes(splits: Iterable[Split]) -> list[int]:
+    """The numbers of devices that divide the heads."""
     sections = {section for split in splits for section in split.sections if section.kind != "features"}
-    if not all(section.allows(devices) for section in sections):
-        counts = sorted({section.items for section in sections})
-        sizes = [size for size in range(1, counts[-1] + 1) if all(section.allows(size) for section in sections)]
+    most = max((section.items for section in sections), default=1)
+    return [size for size in range(1, most + 1) if all(section.allows(size) for section in sections)]
+
+
+def check_devices(splits: Iterable[Split], devices: int) -> None:
+    if devices not in (sizes := allowed_sizes(splits)):
         raise ValueError(
-            f"tensor_parallel_size={devices} does not divide the heads of this model, which come in sets of "
-            f"{', '.join(map(str, counts))}. The sizes that do are {', '.join(map(str, sizes))}."
+            f"tensor_parallel_size={devices} does not divide the heads of this model. "
+            f"The sizes that do are {', '.join(map(str, sizes))}."
         )

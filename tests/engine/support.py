@@ -6,9 +6,12 @@ import numpy as np
 from hybridlm import SamplingParams
 from hybridlm.inputs.images.settings import read_settings
 from hybridlm.layers.vision import VisionTower
+from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import FAMILIES, qwen_vision
-from hybridlm.models.vision import Vision
+from hybridlm.models.vision import Vision, find_vision
+from hybridlm.models.weights import read_weights
+from hybridlm.options import Options
 from tests.prompts import tokens
 from tests.released import RELEASED
 from tests.vision_checkpoint import released_preprocessor, released_vision_config
@@ -44,6 +47,23 @@ def released_shapes(name, dtype):
     tower = VisionTower(qwen_vision.tower_config(config, model.config.hidden_size), dtype)
     ids = {"token_id": 248_056, "video_token_id": 248_057}
     return model, Vision(tower, read_settings(released_preprocessor(), {}, tower.config.patch, **ids, max_per_prompt=1))
+
+
+def stored_weights(folder):
+    """What a float32 engine would load, by name, with the tower if there is one."""
+    checkpoint = Checkpoint(folder, None)
+    tower = getattr(find_vision(checkpoint, Options(model=folder), "float32"), "tower", None)
+    return {
+        name: np.array(whole)
+        for name, _, whole in read_weights(Decoder(checkpoint.config, "float32"), tower, checkpoint)
+    }
+
+
+def assert_same_weights(folder, other):
+    ours, theirs = stored_weights(folder), stored_weights(other)
+    assert ours.keys() == theirs.keys()
+    for name, weight in ours.items():
+        np.testing.assert_array_equal(weight.astype(np.float32), theirs[name].astype(np.float32), err_msg=name)
 
 
 def greedy(max_tokens=3, **settings):
