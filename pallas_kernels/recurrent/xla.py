@@ -70,11 +70,16 @@ def decode(
         both = at(q_and_k, row).repeat(group, axis=0)
         query, key = both[:, 0], both[:, 1]
         state = at(pool, at(read_slots, row)) * jnp.exp(at(log_gate, row))[:, None, None]
-        recalled = einsum("hik,hkv->hiv", both, state)
-        value = at(values, row)
-        update = at(beta, row)[:, None] * (value - recalled[:, 1] if rule.corrects else value)
-        result = recalled[:, 0] + (query * key).sum(axis=1, keepdims=True) * update
-        state = state + key[:, :, None] * update[:, None, :]
+        weight, value = at(beta, row)[:, None], at(values, row)
+        if rule.corrects:
+            recalled = einsum("hik,hkv->hiv", both, state)
+            update = weight * (value - recalled[:, 1])
+            result = recalled[:, 0] + (query * key).sum(axis=1, keepdims=True) * update
+            state = state + key[:, :, None] * update[:, None, :]
+        else:
+            # The write would not wait for a product with the old state, and XLA would then copy the whole pool.
+            state = state + key[:, :, None] * (weight * value)[:, None, :]
+            result = einsum("hik,hkv->hiv", both[:, :1], state)[:, 0]
         return put(out, row, result), put(pool, at(write_slots, row), state)
 
     out, pool = lax.fori_loop(0, jnp.sum(write_slots >= 0), step, (jnp.zeros_like(values), pool))

@@ -20,13 +20,13 @@ from pallas_kernels.recurrent.table import ChunkTable
 from pallas_kernels.triton import Ref, fine_dot
 
 # Of the state, in one program of the walk. Each program builds G again, so this is the most with no spills on H100.
-_MAX_COLUMNS = 32
+_MAX_COLUMNS = {"bfloat16": 32, "float32": 16}
 
 
 def scan(tokens: Tokens, pool: jax.Array, table: ChunkTable, *, interpret: bool) -> tuple[jax.Array, jax.Array]:
     """c, b [T, groups, N]; x [T, heads, P]; log_gate, dt [T, heads]; pool [slots, heads, N, P] -> like x, pool."""
     c, b, x, _, _ = tokens
-    tiling, columns = choose_tiling(table, x.dtype), math.gcd(x.shape[2], _MAX_COLUMNS)
+    tiling, columns = choose_tiling(table, x.dtype), math.gcd(x.shape[2], _MAX_COLUMNS[x.dtype.name])
     prepared = prepare(_prepare, tiling, (c, b), [(*b.shape[:2], tiling.size)], name="ssd_prepare", interpret=interpret)
     return walk(_advance, tiling, tokens, prepared, pool, columns=columns, name="ssd_walk", interpret=interpret)
 
