@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import CHUNK, ChunkTable
@@ -78,12 +79,17 @@ def decode(
             state = state + key[:, :, None] * update[:, None, :]
         else:
             # The write would not wait for a product with the old state, and XLA would then copy the whole pool.
-            state = state + key[:, :, None] * (weight * value)[:, None, :]
+            state = row_major(state + key[:, :, None] * (weight * value)[:, None, :])
             result = einsum("hik,hkv->hiv", both[:, :1], state)[:, 0]
         return put(out, row, result), put(pool, at(write_slots, row), state)
 
     out, pool = lax.fori_loop(0, jnp.sum(write_slots >= 0), step, (jnp.zeros_like(values), pool))
     return out.astype(v.dtype), pool
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """On a GPU, XLA would otherwise transpose a whole pool or ring to suit a product with one row of it."""
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
 
 def at(array: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens
-from pallas_kernels.recurrent.xla import at, einsum, put
+from pallas_kernels.recurrent.xla import at, einsum, put, row_major
 
 
 def decode(
@@ -38,7 +37,8 @@ def decode(
         both, value, weight = at(q_and_k, index), at(values, index), at(beta, index)[:, None]
         if not rule.corrects:
             ring = ring._replace(updates=_append(ring.updates, row, count, weight * value))
-            recalled = _recall(both[:, :1], at(pool, slot), *_pending(ring, row, gates=count + 1, entries=count + 1))
+            base = row_major(at(pool, slot))
+            recalled = _recall(both[:, :1], base, *_pending(ring, row, gates=count + 1, entries=count + 1))
             return put(out, index, recalled[:, 0]), ring
         recalled = _recall(both, at(pool, slot), *_pending(ring, row, gates=count + 1, entries=count))
         update = weight * (value - recalled[:, 1])
@@ -91,13 +91,8 @@ def _pending(ring: Ring, row: jax.Array, *, gates: jax.Array, entries: jax.Array
     spans = (position >= np.arange(ring.length + 1)[:, None]) & (position < gates)
     decay = jnp.exp(jnp.where(spans, at(ring.log_gates, row)[:, None, :], 0).sum(axis=2))[:, :, None]
     live = position[:, None] < entries
-    keys, updates = (jnp.where(live, _row_major(at(x, row)).astype(jnp.float32), 0) for x in (ring.keys, ring.updates))
+    keys, updates = (jnp.where(live, row_major(at(x, row)).astype(jnp.float32), 0) for x in (ring.keys, ring.updates))
     return decay[:, :1], keys, decay[:, 1:] * updates
-
-
-def _row_major(x: jax.Array) -> jax.Array:
-    """On a GPU, XLA would otherwise transpose the whole ring into the layout that suits a product with one row."""
-    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
 
 def _append(array: jax.Array, row: jax.Array, count: jax.Array, entry: jax.Array) -> jax.Array:
