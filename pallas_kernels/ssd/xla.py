@@ -3,7 +3,7 @@
 import jax
 
 from pallas_kernels.recurrent.rule import Tokens
-from pallas_kernels.recurrent.xla import decays, einsum
+from pallas_kernels.recurrent.xla import decays, einsum, row_major
 
 
 def chunk(state: jax.Array, _length: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
@@ -14,5 +14,5 @@ def chunk(state: jax.Array, _length: jax.Array, tokens: Tokens) -> tuple[jax.Arr
     # C B^T is computed once for a group. The products with the state take this chunk's b and c repeated for each head:
     # by group, XLA transposes the state for them, and then copies the whole pool at every chunk.
     c, b, overlaps = (array.repeat(len(x) // len(b), axis=0) for array in (c, b, einsum("gin,gjn->gij", c, b)))
-    out = from_start * einsum("hin,hnp->hip", c, state) + einsum("hij,hjp->hip", decay * overlaps, update)
-    return out, from_start[:, -1:] * state + einsum("hjn,hjp->hnp", b, decay[:, -1, :, None] * update)
+    out = from_start * einsum("hin,hnp->hip", c, row_major(state)) + einsum("hij,hjp->hip", decay * overlaps, update)
+    return out, row_major(from_start[:, -1:] * state + einsum("hjn,hjp->hnp", b, decay[:, -1, :, None] * update))

@@ -1,9 +1,10 @@
-"""Compile each operation alone. `python -m tests.gpu_compile.kernel_jobs` prints the table in docs/kernels.md."""
+"""Compile each operation alone. `python -m tests.gpu_compile.kernel_jobs [ssd]` prints a table in docs/kernels.md."""
 
 import contextlib
 import io
 import math
 import re
+import sys
 import warnings
 from collections import defaultdict
 from functools import partial
@@ -12,7 +13,10 @@ from unittest import mock
 from jax.experimental import pallas as pl
 
 from tests.gpu_compile.harness import TARGETS, compile_for, lowered_for, run_in_subprocess
-from tests.kernels.shapes import MODELS, Shape, operations
+from tests.kernels.shapes import MODELS, SSD_MODELS, Shape, operations
+
+
+RECURRENT = ("scan", "delta_decode")
 
 
 def compile_operations(gpu, dtype, shapes):
@@ -20,8 +24,8 @@ def compile_operations(gpu, dtype, shapes):
     reports = []
     for shape in shapes:
         report = {"kernels": {}, "memory": {}}
-        for name, (function, args, pool) in operations(Shape(*shape), dtype).items():
-            donated = [pool] if name in ("scan", "delta_decode") else []
+        for name, (function, args, pool) in _own_operations(Shape(*shape), dtype).items():
+            donated = [pool] if name in RECURRENT else []
             program, kernels = compile_for(gpu, partial(function, backend="pallas"), *args, donate_argnums=donated)
             analysis = program.memory_analysis()
             report["kernels"] |= {k.name: (k.registers, k.spill_bytes) for k in kernels}
@@ -37,7 +41,7 @@ def compile_operations(gpu, dtype, shapes):
 def inspect_lowering(shape):
     """For each operation: the integer types of its pool's outermost stride, its barriers, and warnings given."""
     found = {}
-    for name, (function, args, pool) in operations(Shape(*shape), "bfloat16").items():
+    for name, (function, args, pool) in _own_operations(Shape(*shape), "bfloat16").items():
         with (
             mock.patch.object(pl, "pallas_call", partial(pl.pallas_call, debug=True)),
             contextlib.redirect_stdout(io.StringIO()) as printed,
@@ -57,13 +61,19 @@ def inspect_lowering(shape):
     return found
 
 
-def print_table():
+def _own_operations(shape, dtype):
+    """Attention is the same beside either rule, so it is compiled beside only one."""
+    found = operations(shape, dtype)
+    return {name: found[name] for name in RECURRENT} if shape.rule == "ssd" else found
+
+
+def print_table(models):
     from tests.gpu_compile.kernel_jobs import compile_operations  # by a name that the subprocess can import
 
     rows = defaultdict(list)
     for dtype in ("bfloat16", "float32"):
         for gpu in TARGETS:
-            reports = run_in_subprocess(compile_operations, gpu, dtype, list(MODELS.values()))
+            reports = run_in_subprocess(compile_operations, gpu, dtype, list(models.values()))
             for kernel in sorted(reports[0]["kernels"]):
                 registers, spills = zip(*(report["kernels"][kernel] for report in reports), strict=True)
                 rows[f"`{kernel}` | {dtype}"].append(f"{max(registers)} / {max(spills)}")
@@ -73,4 +83,4 @@ def print_table():
 
 
 if __name__ == "__main__":
-    print_table()
+    print_table(SSD_MODELS if sys.argv[1:] == ["ssd"] else MODELS)

@@ -1,10 +1,11 @@
-"""Compile ReplaySSM decode. `python -m tests.gpu_compile.replay_jobs` prints its table in docs/kernels.md."""
+"""Compile ReplaySSM decode. `python -m tests.gpu_compile.replay_jobs [ssd]` prints a table in docs/kernels.md."""
 
+import sys
 from collections import defaultdict
 
 from tests.gpu_compile.harness import TARGETS, compile_for, run_in_subprocess
 from tests.kernels.replay_programs import memory_report, programs
-from tests.kernels.shapes import MODELS, Shape
+from tests.kernels.shapes import MODELS, SSD_MODELS, Shape
 
 
 def compile_replay(gpu, backend, names, cases):
@@ -22,12 +23,12 @@ def compile_replay(gpu, backend, names, cases):
     return reports
 
 
-def print_table():
+def print_table(models):
     from tests.gpu_compile.replay_jobs import compile_replay  # by a name that the subprocess can import
 
     rows = defaultdict(list)
     for length in (16, 64):
-        cases = [(shape, dtype, length) for shape in MODELS.values() for dtype in ("bfloat16", "float32")]
+        cases = [(shape, dtype, length) for shape in models.values() for dtype in ("bfloat16", "float32")]
         for gpu in TARGETS:
             reports = run_in_subprocess(compile_replay, gpu, "pallas", ["decode", "flush"], cases)
             for kernel in reports[0]["kernels"]:
@@ -39,4 +40,4 @@ def print_table():
 
 
 if __name__ == "__main__":
-    print_table()
+    print_table(SSD_MODELS if sys.argv[1:] == ["ssd"] else MODELS)

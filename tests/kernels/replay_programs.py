@@ -12,12 +12,17 @@ from tests.kernels.shapes import ROWS, operations
 def programs(shape, dtype, length, backend):
     """For each program: the function and its arguments. The first two are the pool and the ring, to be donated."""
     replay = RULES[shape.rule].replay
-    scan, (*tokens, pool, table), _ = operations(shape, dtype)["scan"]
+    plain = operations(shape, dtype)
+    scan, (*tokens, pool, table), _ = plain["scan"]
     ring = jax.eval_shape(lambda: replay.empty_ring(ROWS, length, *shape[:4], dtype))
     per_row, scalars = [jax.ShapeDtypeStruct((ROWS,), "int32")] * 3, [jax.ShapeDtypeStruct((), "int32")] * 4
 
     def decode(pool, ring, tokens, per_row):
         out, pool, ring = replay.decode(*(x[:ROWS] for x in tokens), pool, ring, *per_row, backend=backend)
+        return pool, ring, out
+
+    def plain_decode(pool, ring, tokens, per_row):
+        out, pool = plain["delta_decode"][0](*(x[:ROWS] for x in tokens), pool, *per_row[:2], backend=backend)
         return pool, ring, out
 
     def flush(pool, ring, scalars):
@@ -30,6 +35,7 @@ def programs(shape, dtype, length, backend):
 
     return {
         "decode": (decode, (pool, ring, tokens, per_row)),
+        "plain decode": (plain_decode, (pool, ring, tokens, per_row)),
         "flush": (flush, (pool, ring, scalars)),
         "decode then scan": (mixed, (pool, ring, tokens, per_row, table)),
     }
