@@ -19,7 +19,7 @@ from pallas_kernels.recurrent.rule import Tokens
 from pallas_kernels.recurrent.table import ChunkTable
 from pallas_kernels.triton import Ref, fine_dot
 
-# Of the state, in one program of the walk. Each program builds G again, so this is the most with no spills on H100.
+# Of the state, in one program of the walk. Each program builds G again, so wider is better until it spills.
 _MAX_COLUMNS = {"bfloat16": 32, "float32": 16}
 
 
@@ -27,7 +27,9 @@ def scan(tokens: Tokens, pool: jax.Array, table: ChunkTable, *, interpret: bool)
     """c, b [T, groups, N]; x [T, heads, P]; log_gate, dt [T, heads]; pool [slots, heads, N, P] -> like x, pool."""
     c, b, x, _, _ = tokens
     tiling, columns = choose_tiling(table, x.dtype), math.gcd(x.shape[2], _MAX_COLUMNS[x.dtype.name])
-    prepared = prepare(_prepare, tiling, (c, b), [(*b.shape[:2], tiling.size)], name="ssd_prepare", interpret=interpret)
+    shapes = [(*b.shape[:2], tiling.size)]
+    # One product needs no more than 4 warps, and with 8 it spills in float32.
+    prepared = prepare(_prepare, tiling._replace(warps=4), (c, b), shapes, name="ssd_prepare", interpret=interpret)
     return walk(_advance, tiling, tokens, prepared, pool, columns=columns, name="ssd_walk", interpret=interpret)
 
 
