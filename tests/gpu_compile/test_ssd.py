@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu_compile.harness import MAX_SPILL_BYTES, run_in_subprocess
+from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
 from tests.gpu_compile.kernel_jobs import compile_operations
 from tests.gpu_compile.replay_jobs import compile_replay
 from tests.gpu_compile.test_replay import assert_in_place
@@ -13,29 +13,26 @@ pytestmark = pytest.mark.gpu_compile
 KERNELS = {"ssd_prepare", "ssd_walk", "ssd_decode", "ssd_replay_decode"}
 # A walk takes 32 state columns where the head size allows it, which needs the most registers, and otherwise 16.
 WIDE, NARROW = SSD_MODELS["nemotron-h"], SSD_MODELS["nemotron-nano"]
+CASES = [
+    *((gpu, WIDE, "bfloat16") for gpu in TARGETS),
+    ("h100", NARROW, "bfloat16"),
+    ("h100", SSD_MODELS["granite-small"], "float32"),
+]
 
 
-def compile_all(gpu, cases):
-    """For each (shape, dtype): the reports of `compile_operations` and `compile_replay`, from one process."""
+def compile_all(cases):
+    """For each case, the reports of `compile_operations` and `compile_replay`. One process saves seconds of imports."""
     return [
         (*compile_operations(gpu, dtype, [shape]), *compile_replay(gpu, "pallas", ["decode"], [(shape, dtype, 8)]))
-        for shape, dtype in cases
+        for gpu, shape, dtype in cases
     ]
 
 
-@pytest.mark.parametrize(
-    ("gpu", "cases"),
-    [
-        ("h100", [(WIDE, "bfloat16"), (NARROW, "bfloat16"), (SSD_MODELS["granite-small"], "float32")]),
-        ("a100", [(WIDE, "bfloat16")]),
-        ("l40s", [(WIDE, "bfloat16")]),
-    ],
-)
-def test_model_shapes_stay_in_registers_and_in_place(gpu, cases):
-    for plain, replay in run_in_subprocess(compile_all, gpu, cases):
+def test_model_shapes_stay_in_registers_and_in_place():
+    for (gpu, *case), (plain, replay) in zip(CASES, run_in_subprocess(compile_all, CASES), strict=True):
         spills = {name: spill_bytes for name, (_, spill_bytes) in (plain["kernels"] | replay["kernels"]).items()}
         assert set(spills) == KERNELS
-        assert max(spills.values()) <= MAX_SPILL_BYTES[gpu], spills
+        assert max(spills.values()) <= MAX_SPILL_BYTES[gpu], (gpu, case, spills)
         for operation, memory in plain["memory"].items():
             assert memory["aliased"] == memory["donated"], operation
             # C B^T for 2,048 tokens and 8 groups takes 4 MiB. For each of 128 heads it would take 64 MiB.
