@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 from tests.gpu_compile.harness import TARGETS, compile_for, lowered_for, run_in_subprocess
 from tests.kernels.shapes import MODELS, SSD_MODELS, Shape, operations
 
-
 RECURRENT = ("scan", "delta_decode")
 
 
