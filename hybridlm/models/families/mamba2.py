@@ -6,11 +6,11 @@ from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source
 from hybridlm.parallel.split import Split
+from pallas_kernels.recurrent.checks import check_columns
 
 
 def checked_head_size(settings: Settings, key: str, size: int) -> int:
-    if size % 16 or size > 256:
-        raise ValueError(f"The {settings.name(key)} is {size}, but the kernels support only multiples of 16 up to 256.")
+    check_columns(settings.name(key), size)
     return size
 
 
