@@ -1,7 +1,8 @@
 """A JAX serving engine for hybrid language models that computes each shared prefix once."""
 
 from hybridlm.llm import LLM
-from hybridlm.outputs import CompletionOutput, RequestOutput
+from hybridlm.outputs import CandidateScore, CompletionOutput, RequestOutput
 from hybridlm.sampling_params import SamplingParams
+from hybridlm.structured_outputs import StructuredOutputsParams
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CandidateScore", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tqdm.auto import tqdm
 
 from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.engine import Engine
 from hybridlm.inputs import Prompt, Tokenizer
+from hybridlm.job import Job
 from hybridlm.options import Options
-from hybridlm.outputs import RequestOutput, Stats
+from hybridlm.outputs import CandidateScore, RequestOutput, Stats
 from hybridlm.request import Request
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.startup import start
@@ -79,12 +80,29 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator runs it, and closing aborts it."""
-        if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            options: dict[str, Any] = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        if options := _chat_options(prompt, tools, chat_template_kwargs):
             return self._stream(self._factory.from_chat(prompt, sampling_params, **options))
-        if tools is not None or chat_template_kwargs is not None:
-            raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")
-        return self._stream(self._factory.from_prompt(prompt, sampling_params))
+        return self._stream(self._factory.from_prompt(cast(Prompt, prompt), sampling_params))
+
+    def score(
+        self,
+        prompt: Prompt | Conversation,
+        candidates: Iterable[str | Sequence[int]],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[CandidateScore]:
+        """The log-probability of each candidate after a prompt, or as the start of the answer in a conversation.
+
+        A candidate is token ids, or text that is tokenized by itself: give it its leading space.
+        """
+        if options := _chat_options(prompt, tools, chat_template_kwargs):
+            request = self._factory.score_chat(prompt, candidates, **options)
+        else:
+            request = self._factory.score_prompt(cast(Prompt, prompt), candidates)
+        if request.strands:
+            self._finish([request], use_tqdm=False)
+        return request.scores()
 
     def stats(self) -> Stats:
         return self._loop.stats()
@@ -107,9 +125,13 @@ class LLM:
         self._saver.load(path)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        finished: list[Request] = []
+        self._finish(requests, use_tqdm)
+        return [request.output() for request in requests]
 
-        def count(request: Request) -> None:
+    def _finish(self, requests: Sequence[Job], use_tqdm: bool) -> None:
+        finished: list[Job] = []
+
+        def count(request: Job) -> None:
             if request.finished:
                 finished.append(request)
 
@@ -122,7 +144,6 @@ class LLM:
                 progress.update(len(requests) - progress.n)
         finally:
             self._loop.abort(requests)
-        return [request.output() for request in requests]
 
     def _stream(self, request: Request) -> Generator[RequestOutput]:
         try:
@@ -137,6 +158,15 @@ class LLM:
                 yield output
         finally:
             self._loop.abort([request])
+
+
+def _chat_options(prompt: object, tools: object, chat_template_kwargs: object) -> dict[str, Any]:
+    """Empty if `prompt` is no conversation."""
+    if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+        return {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+    if tools is not None or chat_template_kwargs is not None:
+        raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")
+    return {}
 
 
 def _refuse(arguments: Mapping[str, object]) -> None:

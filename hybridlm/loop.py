@@ -5,26 +5,29 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from hybridlm.cache import PrefixCache
+from hybridlm.constraints import ConstraintError
 from hybridlm.interrupts import deferred_interrupt
+from hybridlm.job import Job, Strand
 from hybridlm.outputs import Stats
-from hybridlm.request import Completion, Request
+from hybridlm.request import Completion
 from hybridlm.runner.runner import Runner
-from hybridlm.scheduler import Limits, Scheduler, Seat, Sequence
+from hybridlm.runner.scorer import Scores
+from hybridlm.scheduler import Limits, Plan, Scheduler, Seat, Sequence
 
 logger = logging.getLogger(__name__)
 
-type Listener = Callable[[Request], None]
-"""Called under the loop's lock whenever a request has changed, and exactly once with the request finished."""
-
 
 class _Step(NamedTuple):
-    seats: list[Seat]
+    sampled: list[Seat]
     samples: Any
+    """If the step draws none, something else to wait for."""
+    scored: list[Seat]
+    scores: list[Scores]
 
 
 class Loop:
@@ -34,9 +37,9 @@ class Loop:
         self.runner = runner
         self.scheduler = Scheduler(limits)
         self._limits = limits
-        self._completions: dict[Sequence, Completion] = {}
-        self._listeners: dict[Request, Listener] = {}
-        self._abandoned: list[Request] = []
+        self._strands: dict[Sequence, Strand] = {}
+        self._listeners: dict[Job, Callable[[Any], None]] = {}
+        self._abandoned: list[Job] = []
         self._in_flight: _Step | None = None
         self._lock = threading.RLock()
         self._busy = 0  # how many changes and pauses this thread is inside
@@ -47,19 +50,20 @@ class Loop:
     def idle(self) -> bool:
         """Whether `step` has nothing to do."""
         with self._lock:
-            return not self._completions and self._in_flight is None
+            return not self._strands and self._in_flight is None
 
-    def submit(self, requests: Iterable[Request], listener: Listener | None = None) -> None:
+    def submit[J: Job](self, requests: Iterable[J], listener: Callable[[J], None] | None = None) -> None:
+        """`listener` is called under the lock whenever a request has changed, and exactly once with it finished."""
         with self._change():
             for request in requests:
                 if listener is not None:
                     self._listeners[request] = listener
-                for completion in request.completions:
-                    completion.request = request
-                    self._completions[completion.sequence] = completion
-                    self.scheduler.add(completion.sequence)
+                for strand in request.strands:
+                    strand.job = request
+                    self._strands[strand.sequence] = strand
+                    self.scheduler.add(strand.sequence)
 
-    def abort(self, requests: Iterable[Request]) -> None:
+    def abort(self, requests: Iterable[Job]) -> None:
         with self._lock:
             self._abandoned += requests
             # The garbage collector can close a stream in the middle of a step. That step's end then does the work.
@@ -70,10 +74,17 @@ class Loop:
     def step(self) -> None:
         with self._change():
             plan = self.scheduler.schedule()
-            samples = self.runner.dispatch(plan, lambda sequence: self._completions[sequence].sampling)
-            previous, self._in_flight = self._in_flight, _Step(plan.sampled, samples) if plan else None
-            if previous is not None:
+            result = self.runner.dispatch(plan, lambda sequence: self._completion(sequence).sampling)
+            scores = self.runner.score(plan)
+            previous, masks = self._in_flight, {}
+            if any(self._completion(seat.sequence).constraint for seat in plan.sampled):
+                # A mask follows from the token before. The device works on the forward pass meanwhile.
                 self._take_in(previous)
+                previous, masks = None, self._masks(plan)
+            if plan.sampled:
+                result = self.runner.sample(plan, result, masks)
+            self._in_flight = _Step(plan.sampled, result, plan.scored, scores) if plan else None
+            self._take_in(previous)
 
     def reset_prefix_cache(self) -> None:
         with self._change():
@@ -82,13 +93,13 @@ class Loop:
     def stats(self) -> Stats:
         with self._lock:
             cache = self.scheduler.cache
-            unfinished = {completion.request for completion in self._completions.values()}
+            unfinished = {strand.job for strand in self._strands.values()}
             return Stats(
                 **asdict(self.scheduler.counters),
                 cached_tokens=self._cached_tokens + sum(request.num_cached_tokens for request in unfinished),
                 generated_tokens=self._generated_tokens,
                 running_sequences=self.scheduler.num_running,
-                waiting_sequences=len(self._completions) - self.scheduler.num_running,
+                waiting_sequences=len(self._strands) - self.scheduler.num_running,
                 kv_tokens_running=cache.pages.capacity - cache.num_available_pages,
                 host_bytes_used=cache.host.bytes_used,
                 compilations=self.runner.programs.num_compiled,
@@ -124,69 +135,114 @@ class Loop:
             try:
                 yield
                 while self._abandoned and self._busy == 1:
-                    for completion in self._abandoned.pop().completions:
-                        if completion.finish_reason is None:
-                            completion.finish("abort")
-                            self._retire(completion)
+                    for strand in self._abandoned.pop().strands:
+                        if strand.finish_reason is None:
+                            strand.finish("abort")
+                            self._retire(strand)
             except BaseException:
                 self._start_afresh()
                 raise
             finally:
                 self._busy -= 1
 
-    def _take_in(self, step: _Step) -> None:
-        samples = jax.device_get(step.samples)
-        if not step.seats:
+    def _completion(self, sequence: Sequence) -> Completion:
+        return cast(Completion, self._strands[sequence])
+
+    def _masks(self, plan: Plan) -> dict[int, Any]:
+        """By index in `plan.sampled`."""
+        masks = {}
+        for index, seat in enumerate(plan.sampled):
+            if seat.current and (constraint := self._completion(seat.sequence).constraint):
+                try:
+                    masks[index] = constraint.allowed_tokens()
+                except ConstraintError as error:
+                    self._fail(seat.sequence, f"its constraint cannot be followed: {error}")
+        return masks
+
+    def _take_in(self, step: _Step | None) -> None:
+        if step is None:
             return
+        samples = jax.device_get(step.samples)
+        broken = self._take_samples(step.sampled, samples) if step.sampled else []
+        broken += self._take_scores(step.scored, step.scores)
+        for sequence in self.scheduler.reject(broken) if broken else ():
+            self._fail(sequence, "its logits are not finite")
+
+    def _take_samples(self, seats: list[Seat], samples: Any) -> list[Seat]:
+        """Returns the seats whose logits were not finite."""
         tokens, finite, logprobs, ranks = (column.tolist() for column in samples[:4])
         broken = []
-        for index, seat in enumerate(step.seats):
+        for index, seat in enumerate(seats):
             if not seat.current:
                 continue
             if not finite[index]:
                 broken.append(seat)
                 continue
-            completion = self._completions[seat.sequence]
+            completion = self._completion(seat.sequence)
             ranking = []
-            if completion.request.params.logprobs:
+            if completion.job.params.logprobs:
                 ranking = list(
                     zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
                 )
             self.scheduler.accept(seat, tokens[index])
+            completion.job.has_results = True
             completion.advance(logprobs[index], ranks[index], ranking)
             self._generated_tokens += 1
             if completion.finish_reason is None:
-                self._report(completion.request)
+                self._report(completion.job)
             else:
                 self._retire(completion)
-        for sequence in self.scheduler.reject(broken) if broken else ():
-            completion = self._completions[sequence]
-            logger.error("Request %s ends with an error: its logits are not finite.", completion.request.request_id)
-            completion.finish("error")
-            self._retire(completion)
+        return broken
 
-    def _retire(self, completion: Completion) -> None:
-        self.scheduler.remove(completion.sequence, answered=completion.finish_reason in ("stop", "length"))
-        del self._completions[completion.sequence]
-        self._report(completion.request)
+    def _take_scores(self, seats: list[Seat], scores: list[Scores]) -> list[Seat]:
+        """Returns the seats that have reached their end with a query unanswered."""
+        for targets, logprobs in scores:
+            for (query, token), logprob in zip(targets, jax.device_get(logprobs).tolist(), strict=False):
+                query.answer(token, logprob)
+        broken = []
+        for seat in seats:
+            if not seat.current:
+                continue
+            if self.scheduler.accept_scores(seat):
+                strand = self._strands[seat.sequence]
+                strand.job.has_results = True
+                strand.finish("length")
+                self._retire(strand)
+            else:
+                broken.append(seat)
+        return broken
 
-    def _report(self, request: Request) -> None:
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        strand = self._strands[sequence]
+        logger.error("Request %s ends with an error: %s.", strand.job.request_id, cause)
+        if sequence.queries:  # scores come all or none
+            self._abandoned.append(strand.job)
+        strand.finish("error")
+        self._retire(strand)
+
+    def _retire(self, strand: Strand) -> None:
+        answered = strand.finish_reason in ("stop", "length") and not strand.sequence.queries
+        self.scheduler.remove(strand.sequence, answered=answered)
+        del self._strands[strand.sequence]
+        self._report(strand.job)
+
+    def _report(self, request: Job) -> None:
         if request in self._listeners:
             self._listeners[request](request)
         if request.finished:
             self._listeners.pop(request, None)
             self._cached_tokens += request.num_cached_tokens
-            for completion in request.completions:
-                del completion.request
+            for strand in request.strands:
+                del strand.job
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")
-        for completion in self._completions.values():
-            if completion.finish_reason is None:
-                completion.finish("error")
-        for request in {completion.request: None for completion in self._completions.values()}:
+        for strand in self._strands.values():
+            if strand.finish_reason is None:
+                strand.finish("error")
+        for request in {strand.job: None for strand in self._strands.values()}:
             self._report(request)
-        self._completions.clear()
+        self._strands.clear()
         self._in_flight = None
         self.scheduler = Scheduler(self._limits, self.scheduler.counters)
         self.runner.replace_pools()

@@ -44,6 +44,14 @@ class RequestOutput:
 
 
 @dataclass(frozen=True, slots=True)
+class CandidateScore:
+    logprob: float
+    """The sum of `token_logprobs`."""
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     """Totals since the engine started, and the pools' present use. docs/python.md explains each."""
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hybridlm.constraints import Constraint, Grammar
 from hybridlm.detokenizer import Detokenizer
 from hybridlm.inputs import TokenizedPrompt, Tokenizer
 from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
+from hybridlm.job import Job, Strand
 from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from hybridlm.runner.row_settings import Sampling
 from hybridlm.sampling_params import SamplingParams
-from hybridlm.scheduler import Sequence
-from hybridlm.scheduler.image_layout import cache_keys
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RequestRules:
         return params
 
 
-class Request:
+class Request(Job):
     def __init__(
         self,
         request_id: str,
@@ -54,26 +54,15 @@ class Request:
         params: SamplingParams,
         seed: int,
         rules: RequestRules,
+        grammar: Grammar | None = None,
     ) -> None:
-        self.request_id = request_id
+        super().__init__(request_id, prompt, share_prefixes=rules.share_prefixes)
         self.text = text
-        self.prompt = prompt
         self.params = params
         self.rules = rules
-        self.cache_keys = cache_keys(prompt.token_ids, prompt.images)
-        self.computed = np.zeros(len(prompt.token_ids), bool)
         self.num_generated = 0
-        self.completions = [Completion(self, index, seed) for index in range(params.n)]
+        self.strands = self.completions = [Completion(self, index, seed, grammar) for index in range(params.n)]
         self.num_unfinished = params.n
-
-    @property
-    def finished(self) -> bool:
-        return not self.num_unfinished
-
-    @property
-    def num_cached_tokens(self) -> int:
-        """0 until the first token is there: before that, a token that was not computed may still be."""
-        return len(self.computed) - int(np.count_nonzero(self.computed)) if self.num_generated else 0
 
     def output(self) -> RequestOutput:
         """The request as it stands. Later tokens do not change what is returned."""
@@ -82,27 +71,17 @@ class Request:
         return RequestOutput(self.request_id, self.text, token_ids, outputs, self.finished, self.num_cached_tokens)
 
 
-class Completion:
-    request: Request
-    """Set only while the loop has it. The cycle would hold the prompt and its images until a full collection."""
+class Completion(Strand):
+    job: Request
 
-    def __init__(self, request: Request, index: int, seed: int) -> None:
+    def __init__(self, request: Request, index: int, seed: int, grammar: Grammar | None) -> None:
         prompt, params, rules = request.prompt, request.params, request.rules
-        self.finish_reason: FinishReason | None = None
-        self.sequence = Sequence(
-            tokens=list(request.cache_keys),
-            max_length=min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len),
-            computed=request.computed,
-            checkpoints=prompt.checkpoints,
-            boundary=prompt.boundary,
-            cache_salt=prompt.cache_salt,
-            has_siblings=params.n > 1,
-            private=not rules.share_prefixes,
-            images=prompt.images,
-        )
+        max_length = min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
+        super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1))
         high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
         end_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else rules.eos_token_ids)
         self.sampling = Sampling(params, (high, low), prompt.token_ids, end_token_ids)
+        self.constraint = None if grammar is None else Constraint(grammar, end_token_ids, params.min_tokens)
         self._index = index
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
@@ -118,30 +97,31 @@ class Completion:
 
     def advance(self, logprob: float, rank: int, ranking: list[tuple[int, float]]) -> None:
         """Take in the token that was just added to the sequence. `ranking` starts with the most likely token."""
-        params, tokens = self.request.params, self.sequence.tokens
+        params, tokens = self.job.params, self.sequence.tokens
         token = tokens[-1]
-        self.request.num_generated += 1
+        self.job.num_generated += 1
         self._cumulative_logprob += logprob
         if self._logprobs is not None:
             ranked = [(other, value, place) for place, (other, value) in enumerate(ranking, 1) if other != token]
             entries = [(token, logprob, rank), *ranked[: params.logprobs]]
-            token_text = self.request.rules.token_text
+            token_text = self.job.rules.token_text
             self._logprobs.append({id_: Logprob(value, place, token_text(id_)) for id_, value, place in entries})
 
-        is_end_token = token in self.sampling.end_token_ids
+        constraint = self.constraint
+        is_end_token = token in self.sampling.end_token_ids if constraint is None else constraint.ends_with(token)
         if self._detokenizer is not None and (params.include_stop_str_in_output or not is_end_token):
             may_stop = len(tokens) - self.sampling.num_prompt_tokens > params.min_tokens
             self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
-        if token in (params.stop_token_ids or ()):
+        if is_end_token and token in (params.stop_token_ids or ()):
             self._stop_reason = token
-        if is_end_token or self._stop_reason is not None:
+        if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
             self.finish("stop")
         elif len(tokens) >= self.sequence.max_length:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
-        self.request.num_unfinished -= 1
+        super().finish(reason)
+        self.constraint = None
         if self._detokenizer is not None:
             self._detokenizer.finish()
 

@@ -2,12 +2,15 @@
 
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from hybridlm.constraints import GrammarCompiler
 from hybridlm.inputs import Prompt, PromptEncoder, TokenizedPrompt
+from hybridlm.inputs.errors import describe
 from hybridlm.request import Request, RequestRules
 from hybridlm.sampling_params import SamplingParams
+from hybridlm.scoring import ScoreRequest
 
 
 class RequestFactory:
@@ -24,6 +27,7 @@ class RequestFactory:
             images=rules.images,
             allow_image_paths=allow_image_paths,
         )
+        self._grammars = GrammarCompiler(rules.tokenizer, rules.vocab_size, rules.eos_token_ids)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -37,11 +41,46 @@ class RequestFactory:
         self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **template_options: Any
     ) -> Request:
         params = self._rules.checked(params)
+        if params.structured_outputs is not None:
+            template_options = _without_thinking(template_options)
         return self._build(request_id, None, self._encoder.encode_chat(messages, **template_options), params)
+
+    def score_prompt(self, prompt: Prompt, candidates: Any, request_id: str | None = None) -> ScoreRequest:
+        return self._build_score(request_id, self._encoder.encode(prompt), candidates)
+
+    def score_chat(
+        self, messages: Any, candidates: Any, request_id: str | None = None, **template_options: Any
+    ) -> ScoreRequest:
+        prompt = self._encoder.encode_chat(messages, **_without_thinking(template_options))
+        return self._build_score(request_id, prompt, candidates)
 
     def _build(
         self, request_id: str | None, text: str | None, prompt: TokenizedPrompt, params: SamplingParams
     ) -> Request:
-        request_id = str(next(self._ids)) if request_id is None else request_id
+        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(request_id, text, prompt, params, seed, self._rules)
+        return Request(self._id(request_id), text, prompt, params, seed, self._rules, grammar)
+
+    def _build_score(self, request_id: str | None, prompt: TokenizedPrompt, candidates: Any) -> ScoreRequest:
+        if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
+            raise ValueError(
+                f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}."
+            )
+        room, encoded = self._rules.max_model_len - len(prompt.token_ids), []
+        for index, candidate in enumerate(candidates):
+            try:
+                encoded.append(self._encoder.encode_candidate(candidate, room))
+            except ValueError as error:
+                raise ValueError(f"Candidate {index}: {error}") from None
+        return ScoreRequest(self._id(request_id), prompt, encoded, share_prefixes=self._rules.share_prefixes)
+
+    def _id(self, request_id: str | None) -> str:
+        return str(next(self._ids)) if request_id is None else request_id
+
+
+def _without_thinking(template_options: dict[str, Any]) -> dict[str, Any]:
+    """Unless asked for. A constraint or a candidate holds from the first token, which would be in the thought."""
+    variables = template_options.get("chat_template_kwargs")
+    if not isinstance(variables, Mapping | None):
+        return template_options  # the encoder says what is wrong
+    return template_options | {"chat_template_kwargs": {"enable_thinking": False, **(variables or {})}}

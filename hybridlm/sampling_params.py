@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from hybridlm.structured_outputs import StructuredOutputsParams
 from hybridlm.validation import boolean, integer, number, unsupported
 
 MAX_COMPLETIONS = 4096
@@ -33,7 +34,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: None = None
-    structured_outputs: None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, **settings: Any) -> Self:
         """A setting of another engine is bad input like any other, so it gets a ValueError."""
@@ -66,9 +67,15 @@ class SamplingParams:
             self.logprobs = integer("logprobs", self.logprobs, 0)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             boolean(name, getattr(self, name))
-        for name in ("prompt_logprobs", "structured_outputs"):
-            if getattr(self, name) is not None:
-                raise ValueError(f"{name} is not supported.")
+        if self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs is not supported. To score given text, use llm.score.")
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                given = reprlib.repr(self.structured_outputs)
+                raise ValueError(f"structured_outputs must be a StructuredOutputsParams, got {given}.")
+            if self.stop:
+                raise ValueError("stop strings are not supported with structured_outputs: they could cut it short.")
+            self.structured_outputs = replace(self.structured_outputs)
 
     def clone(self) -> Self:
         """A copy that shares nothing with this one. Its values are checked again."""

@@ -114,6 +114,25 @@ class PromptEncoder:
         boundary = self._boundaries.in_chat(chat, encoded, tokenizer) if self._boundaries else None
         return _finish(expansion, checkpoints, cache_salt, boundary and expansion.shift(boundary))
 
+    def encode_candidate(self, candidate: Any, room: int) -> list[int]:
+        """The ids of text, tokenized by itself, or ids as they are. `room` is what the prompt has left."""
+        if isinstance(candidate, str):
+            _, encoder = self._require_tokenizer()
+            text, _ = self._marker.strip(candidate)
+            token_ids = encoder.encode(text, add_special_tokens=False).token_ids if text else []
+        else:
+            token_ids = read_token_ids(
+                candidate, max_tokens=self._max_tokens, spare=0, name="a candidate that is not text"
+            )
+        if not token_ids:
+            raise ValueError("It is empty: it needs at least one token.")
+        if len(token_ids) > room:
+            raise ValueError(
+                f"It has {len(token_ids)} tokens, but max_model_len leaves room for {room} after the prompt."
+            )
+        check_vocabulary(token_ids, self._vocab_size)
+        return self._images.expand(token_ids, [], [], None).token_ids  # refuses placeholders
+
     def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
         _, encoder = self._require_tokenizer()
         text, offsets = self._marker.strip(marked)

@@ -44,12 +44,12 @@ def read_images(media: Any) -> list[object]:
     return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
 
 
-def read_token_ids(value: Any, *, max_tokens: int, spare: int) -> list[int]:
+def read_token_ids(value: Any, *, max_tokens: int, spare: int, name: str = "prompt_token_ids") -> list[int]:
     """A copy of the ids. Up to `spare` tokens over the limit pass, since they may turn out to be markers."""
-    _check_sequence(value, "prompt_token_ids")
+    _check_sequence(value, name)
     if len(value) > max_tokens + spare:
         raise too_long(max_tokens, len(value))
-    return _integers(value, "prompt_token_ids")
+    return _integers(value, name)
 
 
 def read_positions(value: Any) -> list[int]:

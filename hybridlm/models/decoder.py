@@ -106,6 +106,9 @@ class Decoder(nnx.Module):
                 updated.append(pool)
             if layer.config.mlp:
                 residual = self._add(residual, layer.mlp(layer.post_attention_layernorm(residual), context))
+            if collectives.num_devices() > 1:
+                # Or XLA keeps every layer's sum over devices, and adds them all up again for each later layer.
+                residual = jax.lax.optimization_barrier(residual)
         return residual, updated
 
     def logits(self, residual: jax.Array) -> jax.Array:

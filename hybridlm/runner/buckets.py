@@ -12,14 +12,18 @@ _FREE_CPU_WORK = 100_000_000
 class Buckets(NamedTuple):
     rows: list[int]
     tokens: list[int]
+    queries: list[int]
+    """Positions that are scored at once. The logits of the most fit in the sampler's workspace."""
 
     @classmethod
     def fit(cls, limits: Limits, num_parameters: int, *, on_gpu: bool) -> Self:
         max_rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         gap = 1 if on_gpu else max(1, _FREE_CPU_WORK // num_parameters)
+        most_queries = min(2 * max_rows, limits.max_num_batched_tokens)
         return cls(
             rows=_sizes(max_rows, gap, halfway_from=32),
             tokens=_sizes(limits.max_num_batched_tokens, max(gap, 64 if on_gpu else 16), halfway_from=32),
+            queries=[*(most_queries // part for part in (16, 4) if most_queries // part >= gap), most_queries],
         )
 
 

@@ -14,6 +14,7 @@ class ProgramId(NamedTuple):
             "prefill",
             "decode",
             "sample",
+            "score",
             "write_page_table",
             "set_sampler_row",
             "settle",

@@ -15,7 +15,7 @@ from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.models.decoder import Decoder, Pools
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.parallel.split import REPLICATED
-from hybridlm.runner import pool_access, sampler
+from hybridlm.runner import pool_access, sampler, scorer
 from hybridlm.runner.definition import Definition, ProgramId
 from hybridlm.runner.packing import pack, padded
 from hybridlm.runner.row_settings import RowSettings
@@ -29,6 +29,7 @@ class Memory(NamedTuple):
 
     pools: Pools
     page_table: jax.Array  # [max_num_seqs, max_model_len]
+    residual: jax.Array  # [max_num_batched_tokens, hidden], of the latest prefill, for its queries
 
 
 class Programs:
@@ -50,7 +51,7 @@ class Programs:
         params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Param))
         self._weight_splits = [param.split for param in params]
         self._pool_splits = model.config.pool_splits(pool_sizes(limits))
-        self._memory_splits = Memory(self._pool_splits, cast(Any, REPLICATED))
+        self._memory_splits = Memory(self._pool_splits, *cast(Any, [REPLICATED] * 2))
         self.block_splits = pool_access.block_splits(self._pool_splits)
         self._graph = nnx.graphdef(model)
         self._config, self._dtype = model.config, model.dtype
@@ -90,6 +91,9 @@ class Programs:
     def empty_sampler_state(self) -> sampler.SamplerState:
         return self.group.zeros(self._sampler_shapes(), REPLICATED)
 
+    def empty_masks(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, sampler.mask_words(self._config.vocab_size)), np.uint32)
+
     def pack(self, plan: Plan, program: ProgramId) -> Batch:
         window_size, with_prefill = self._config.window_size, program.kind == "prefill"
         return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
@@ -117,8 +121,11 @@ class Programs:
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
                 inputs = RowSettings(num_rows, vocab_size).gather(integers, integers)
-                splits = REPLICATED, self._weight_splits, REPLICATED, REPLICATED
-                return Definition(self._sample, (state, self.weights, residual, inputs), splits=splits)
+                arguments = state, self.weights, residual, inputs, self.empty_masks(program.size)
+                return Definition(self._sample, arguments, splits=(REPLICATED, self._weight_splits, *[REPLICATED] * 3))
+            case "score":
+                operands = memory.residual, self.weights, scorer.score_inputs(program.size, [], [], [])
+                return Definition(self._score, operands, (), (REPLICATED, self._weight_splits, REPLICATED))
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
             case "set_sampler_row":
@@ -146,7 +153,8 @@ class Programs:
     def _memory_shapes(self) -> Memory:
         limits = self._limits
         page_table: Any = jax.ShapeDtypeStruct((limits.max_num_seqs, limits.max_model_len), jnp.int32)
-        return Memory(self._config.pool_shapes(pool_sizes(limits), self._dtype), page_table)
+        residual: Any = jax.ShapeDtypeStruct((limits.max_num_batched_tokens, self._config.hidden_size), jnp.float32)
+        return Memory(self._config.pool_shapes(pool_sizes(limits), self._dtype), page_table, residual)
 
     def _embeddings_shape(self) -> jax.ShapeDtypeStruct | None:
         shape = self._limits.embedding_rows, self._config.hidden_size
@@ -178,15 +186,25 @@ class Programs:
         if embeddings is not None and batch.prefill is not None and (rows := batch.prefill.embedding_rows) is not None:
             inputs = jnp.where(rows[:, None] >= 0, embeddings.at[rows].get(mode="clip"), inputs)
         residual, pools = model(inputs, memory.pools, StepContext(batch, page_table, self._backend))
+        memory = memory._replace(pools=pools, page_table=page_table)
         if batch.prefill is not None:
+            memory = memory._replace(residual=memory.residual.at[: len(residual)].set(residual))
             residual = residual[batch.prefill.sampled]
-        return Memory(pools, page_table), jnp.pad(residual, ((0, len(last_tokens) - len(residual)), (0, 0)))
+        return memory, jnp.pad(residual, ((0, len(last_tokens) - len(residual)), (0, 0)))
 
     def _sample(
-        self, state: sampler.SamplerState, weights: list[jax.Array], residual: jax.Array, inputs: sampler.SamplerInputs
+        self,
+        state: sampler.SamplerState,
+        weights: list[jax.Array],
+        residual: jax.Array,
+        inputs: sampler.SamplerInputs,
+        masks: jax.Array,
     ) -> tuple[sampler.Samples, sampler.SamplerState]:
         logits = self._model(weights).logits(residual[: len(inputs.row)])
-        return sampler.sample(logits, state, inputs, self._num_ranked)
+        return sampler.sample(logits, state, inputs, masks, self._num_ranked)
+
+    def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> jax.Array:
+        return scorer.score(self._model(weights).logits(residual[inputs.places]), inputs)
 
 
 def pool_sizes(limits: Limits) -> PoolSizes:

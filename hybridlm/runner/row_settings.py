@@ -58,6 +58,7 @@ class RowSettings:
             ("frequency_penalty", np.float32),
             ("first_end_position", np.int32),
             ("wants_ranking", np.bool_),
+            ("constrained", np.bool_),
         ]
         self._table = np.zeros(num_rows + 1, columns)  # the extra row, -1, is padding and asks for no stage
         self._table["top_p"] = 1
@@ -65,6 +66,7 @@ class RowSettings:
     def set(self, row: int, sampling: Sampling) -> None:
         params = sampling.params
         greedy = params.temperature < _GREEDY_BELOW
+        constrained = params.structured_outputs is not None  # its mask then decides where it may end
         self._table[row] = (
             sampling.key,
             0 if greedy else min(params.temperature, _LARGEST),
@@ -75,8 +77,9 @@ class RowSettings:
             min(max(params.repetition_penalty, _SMALLEST), _LARGEST),
             params.presence_penalty,
             params.frequency_penalty,
-            min(sampling.num_prompt_tokens + params.min_tokens, 2**31 - 1),
+            0 if constrained else min(sampling.num_prompt_tokens + params.min_tokens, 2**31 - 1),
             bool(params.logprobs),
+            constrained,
         )
 
     def gather(self, rows: Any, positions: Any) -> SamplerInputs:

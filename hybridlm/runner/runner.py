@@ -1,6 +1,7 @@
 """Owns the device's pools and sends it one plan after another, without waiting for any."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ from hybridlm.cache.transfers import Transfer
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.vision import Vision
 from hybridlm.parallel.group import DeviceGroup
+from hybridlm.parallel.split import REPLICATED
+from hybridlm.runner import scorer
 from hybridlm.runner.buckets import Buckets, round_up
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.mover import MOVES, SETTLE, Mover
@@ -55,6 +58,7 @@ class Runner:
                 *(ProgramId("prefill", size) for size in self.buckets.tokens),
                 *(ProgramId("decode", size) for size in self.buckets.rows),
                 *(ProgramId("sample", size) for size in self.buckets.rows),
+                *(ProgramId("score", size) for size in self.buckets.queries),
                 _WRITE_PAGE_TABLE,
                 _SET_SAMPLER_ROW,
                 *([SETTLE] if self._limits.ring_length or self._limits.snapshot_interval else []),
@@ -72,14 +76,15 @@ class Runner:
     def transfer(self, transfers: list[Transfer]) -> None:
         self.memory = self.memory._replace(pools=self.mover.run(self.memory.pools, transfers))
 
-    def dispatch(self, plan: Plan, sampling_of: Callable[[Sequence], Sampling]) -> Samples | jax.Array | None:
-        """Start a step. Returns its samples, still on the device, or if it draws none, something to wait for."""
+    def dispatch(self, plan: Plan, sampling_of: Callable[[Sequence], Sampling]) -> Any:
+        """Start a step's forward pass, if it has one. Returns what `sample` takes, which is ready when the pass is."""
         self.transfer(plan.transfers)
         self.mover.prefetch(plan.prefetch)
         if plan.admitted:
             self._write_page_tables(plan)
         for seat, _ in plan.admitted:
-            self._set_sampling(seat.row, sampling_of(seat.sequence), seat.sequence.tokens)
+            if not seat.sequence.queries:
+                self._set_sampling(seat.row, sampling_of(seat.sequence), seat.sequence.tokens)
         if not plan:
             return None
 
@@ -94,21 +99,42 @@ class Runner:
         weights, batch = self.programs.weights, self.programs.pack(plan, forward)
         last_tokens = self._sampler_state.last_tokens
         self.memory, residual = self.programs[forward](self.memory, weights, last_tokens, batch, self.embeddings)
-        if not plan.sampled:
-            return residual
+        return residual
 
+    def score(self, plan: Plan) -> list[scorer.Scores]:
+        """Start on the queries of the pass that was dispatched last."""
+        operands = self.memory.residual, self.programs.weights
+        return [
+            scorer.Scores(targets, self.programs[ProgramId("score", len(inputs.places))](*operands, inputs))
+            for targets, inputs in scorer.batches(plan, self.buckets.queries)
+        ]
+
+    def sample(self, plan: Plan, residual: jax.Array, masks: Mapping[int, np.ndarray]) -> Samples:
+        """The samples stay on the device. `masks` are those of the constrained rows, by index in `plan.sampled`."""
         size = round_up(len(plan.sampled), self.buckets.rows)
         inputs = self._settings.gather(
             padded([seat.row for seat in plan.sampled], size, -1),
             padded([seat.position for seat in plan.sampled], size, 0),
         )
         sample = self.programs[ProgramId("sample", size)]
-        samples, self._sampler_state = sample(self._sampler_state, weights, residual, inputs)
+        samples, self._sampler_state = sample(
+            self._sampler_state, self.programs.weights, residual, inputs, self._all_masks(size, masks)
+        )
         # No copy to the host starts here. The last step may never be read, and a copy that ends while Python shuts
         # down aborts the process.
         return samples
 
+    def _all_masks(self, size: int, masks: Mapping[int, np.ndarray]) -> Any:
+        if not masks:
+            return self._no_masks[size]
+        rows = self.programs.empty_masks(size)
+        rows[list(masks)] = list(masks.values())
+        return rows
+
     def _allocate(self) -> None:
+        # On the device already, so that a step without constraints sends none.
+        masks = {size: self.programs.empty_masks(size) for size in self.buckets.rows}
+        self._no_masks = jax.device_put(masks, self.programs.group.sharding(REPLICATED))
         self.mover = Mover(self.programs)
         self.memory = self.programs.empty_memory()
         self.embeddings = self.programs.empty_embeddings()

@@ -40,6 +40,7 @@ class SamplerInputs(NamedTuple):
     frequency_penalty: jax.Array
     first_end_position: jax.Array  # before it, tokens that would end the request are masked
     wants_ranking: jax.Array
+    constrained: jax.Array  # its row of the masks counts
 
 
 class Samples(NamedTuple):
@@ -59,6 +60,10 @@ def empty_state(num_rows: int, vocab_size: int) -> SamplerState:
     )
 
 
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 def set_row(state: SamplerState, row: jax.Array, token_facts: jax.Array, biases: jax.Array) -> SamplerState:
     return state._replace(
         token_facts=state.token_facts.at[row].set(token_facts), biases=state.biases.at[row].set(biases)
@@ -66,10 +71,14 @@ def set_row(state: SamplerState, row: jax.Array, token_facts: jax.Array, biases:
 
 
 def sample(
-    logits: jax.Array, state: SamplerState, inputs: SamplerInputs, num_ranked: int
+    logits: jax.Array, state: SamplerState, inputs: SamplerInputs, masks: jax.Array, num_ranked: int
 ) -> tuple[Samples, SamplerState]:
-    """logits: float32 [R, vocabulary]."""
-    scores = jax.lax.cond(inputs.adjusted.any(), lambda: _adjust(logits, state, inputs), lambda: logits)
+    """logits: float32 [R, vocabulary]; masks: uint32 [R, `mask_words`], with a bit for each token that is allowed."""
+    scores = jax.lax.cond(
+        (inputs.adjusted | inputs.constrained).any(),
+        lambda: _constrain(_adjust(logits, state, inputs), masks, inputs.constrained),
+        lambda: logits,
+    )
     greedy = jnp.argmax(scores, axis=1).astype(jnp.int32)
     is_random = inputs.temperature > 0
     tokens = jax.lax.cond(is_random.any(), lambda: jnp.where(is_random, _draw(scores, inputs), greedy), lambda: greedy)
@@ -107,6 +116,12 @@ def _adjust(logits: jax.Array, state: SamplerState, inputs: SamplerInputs) -> ja
     too_early = (inputs.position < inputs.first_end_position)[:, None] & (facts & ENDS_REQUEST != 0)
     scores = jnp.where(too_early, -jnp.inf, jnp.clip(scores, -_LOGIT_BOUND, _LOGIT_BOUND))
     return jnp.where(inputs.adjusted[:, None], scores, logits)
+
+
+def _constrain(scores: jax.Array, masks: jax.Array, constrained: jax.Array) -> jax.Array:
+    bits = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    allowed = bits.reshape(len(scores), -1)[:, : scores.shape[1]] == 1
+    return jnp.where(allowed | ~constrained[:, None], scores, -jnp.inf)
 
 
 def _draw(scores: jax.Array, inputs: SamplerInputs) -> jax.Array:

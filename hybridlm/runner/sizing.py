@@ -144,10 +144,10 @@ def _fit_step(options: Options, config: DecoderConfig, device: Device, budget: i
 
 
 def workspace_bytes(config: DecoderConfig, tokens: int, rows: int, devices: int = 1) -> int:
-    """A bound on the temporaries of the largest forward pass plus those of the sampler."""
+    """A bound on the temporaries of the largest forward pass and the sampler, and on the residual stream."""
     mixer = max((mixer.floats_per_token(devices) for mixer in config.mixers), default=0)
     mlp = max((mlp.floats_per_token(config.hidden_size, devices) for mlp in config.mlps), default=0)
-    return 4 * (tokens * (4 * config.hidden_size + mixer + mlp) + 8 * rows * config.vocab_size)
+    return 4 * (tokens * (5 * config.hidden_size + mixer + mlp) + 8 * rows * config.vocab_size)
 
 
 def pool_bytes(model: Decoder, sizes: PoolSizes, devices: int = 1) -> int:

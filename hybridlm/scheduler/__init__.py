@@ -3,6 +3,6 @@
 from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.plan import NO_PAGE, Decode, Plan, Segment
 from hybridlm.scheduler.scheduler import Scheduler
-from hybridlm.scheduler.sequence import Seat, Sequence
+from hybridlm.scheduler.sequence import Query, Seat, Sequence
 
-__all__ = ["NO_PAGE", "Decode", "Limits", "Plan", "Scheduler", "Seat", "Segment", "Sequence"]
+__all__ = ["NO_PAGE", "Decode", "Limits", "Plan", "Query", "Scheduler", "Seat", "Segment", "Sequence"]

@@ -25,7 +25,7 @@ class ImagePlanner:
         """The images past the deepest snapshot, to which a sequence that is admitted now moves in this same step."""
         if not sequence.images:
             return []
-        start = max((node.end for node in path if node.snapshot is not None), default=0)
+        start = max((node.end for node in sequence.within_reach(path) if node.snapshot is not None), default=0)
         return [span for span in sequence.images if span.end > start]
 
     def has_room(self, sequence: Sequence, spans: list[ImageSpan]) -> bool:

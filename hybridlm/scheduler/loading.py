@@ -13,7 +13,8 @@ LOAD_BYTES_PER_STEP = 64 << 20
 
 def state_on_host(seat: Seat) -> Node | None:
     """The deepest one that is ahead of a prefilling seat."""
-    return next((node for node in reversed(seat.remaining_path()) if node.host_state is not None), None)
+    ahead = seat.sequence.within_reach(seat.remaining_path())
+    return next((node for node in reversed(ahead) if node.host_state is not None), None)
 
 
 def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> None:

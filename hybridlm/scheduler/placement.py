@@ -39,6 +39,9 @@ class Placement:
             nodes[position].marked = True
         self._cache.rerank(nodes[position] for position in marked)
         nodes[prompt_end].shared_early |= sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS
+        if sequence.queries:  # candidates share their prompt and their openings, however short
+            for shared in node.path(after=prompt_end - 1):
+                shared.shared_early = True
         if boundary:
             nodes[boundary].reason, nodes[boundary].shared_early = Reason.BOUNDARY, True
             nodes[boundary].prompt_tail = sequence.tokens[boundary : prompt_end + 1]

@@ -1,5 +1,6 @@
 """One forward pass, as the runner receives it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.allocators import Ints, Keys
 from hybridlm.cache.transfers import Block, Transfer
 from hybridlm.inputs.images import PreparedImage
-from hybridlm.scheduler.sequence import Seat
+from hybridlm.scheduler.sequence import Query, Seat
 
 NO_PAGE = -1
 """In place of a page to write: the token's keys and values are in the pool already."""
@@ -51,6 +52,8 @@ class Segment(NamedTuple):
     write_slot: int
     samples: bool
     images: ImageInputs | None = None
+    queries: Sequence[tuple[int, Query]] = ()
+    """Each with the index of its token in the segment."""
 
 
 @dataclass(slots=True)
@@ -70,6 +73,8 @@ class Plan:
     """The segments of a tree run in order. Trees are independent of one another."""
     sampled: list[Seat] = field(default_factory=list)
     """Who gets a token: the decodes, then the segments that sample, in order."""
+    scored: list[Seat] = field(default_factory=list)
+    """The seats that score, and reach their end in this step."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.trees)

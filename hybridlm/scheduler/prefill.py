@@ -27,7 +27,8 @@ class _Run:
     seats: list[Seat]
     last: Node
     """Only its end is fixed: a later walk may still split the nodes before it."""
-    samples: bool = False
+    ends: bool = False
+    """It has the last token of its one seat."""
 
 
 class PrefillPlanner:
@@ -67,7 +68,8 @@ class PrefillPlanner:
             trees[first if first.slot in (ZERO_SLOT, first.node.snapshot) else first.slot] += runs
         for runs in trees.values():
             plan.trees.append([self._commit(plan, run, kept) for run in _join(runs, kept)])
-            plan.sampled += [run.seats[0] for run in runs if run.samples]
+            for seat in (run.seats[0] for run in runs if run.ends):
+                (plan.scored if seat.sequence.queries else plan.sampled).append(seat)
         return overflow
 
     def _skip_ahead(self, seats: list[Seat]) -> None:
@@ -75,7 +77,7 @@ class PrefillPlanner:
         standing = {seat.node: seat.slot for seat in seats}
         moves = []
         for seat in seats:
-            for node in reversed([seat.node, *seat.remaining_path()]):
+            for node in reversed([seat.node, *seat.sequence.within_reach(seat.remaining_path())]):
                 slot = standing.get(node) if node.snapshot is None else node.snapshot
                 if slot is not None:
                     self._cache.slots.retain(slot)
@@ -111,13 +113,15 @@ class PrefillPlanner:
             while budget:
                 child = seats[0].next_node(node)
                 if child is None:
-                    run.samples = True
+                    run.ends = True
                     budget -= 1
                     break
                 node = run.last = child if len(child.tokens) <= budget else child.split(budget)
                 budget -= len(node.tokens)
                 branches = _branches(seats, node)
-                if self._placement.wants_snapshot(node, branches, last_checkpoint):
+                if node.snapshot is not None or node in checkpoints:  # a sequence that scores could not skip to it
+                    last_checkpoint = node.end
+                if last_checkpoint != node.end and self._placement.wants_snapshot(node, branches, last_checkpoint):
                     checkpoints.append(node)
                     last_checkpoint = node.end
                 elif len(branches) == 1:
@@ -150,22 +154,27 @@ class PrefillPlanner:
             tokens.append(node.tokens)
             pages.append(np.full_like(node.pages, NO_PAGE) if node.written else node.pages)
             node.written = True
-        if run.samples:
+        if run.ends:
             tokens.append(np.array(first.sequence.tokens[-1:], np.int64))
             pages.append(np.array(first.pages, np.int32))
         end = start + sum(map(len, tokens))
-        if not run.samples and run.last in kept:
+        if not run.ends and run.last in kept and run.last.snapshot is None:
             self._cache.keep(run.last, write_slot)
         for seat in run.seats:
             seat.node, seat.position, seat.slot = run.last, end, write_slot
-        first.prefilling = not run.samples
+        first.prefilling = not run.ends
         first.sequence.computed[start:end] = True
+        samples = run.ends and not first.sequence.queries
         # After a preemption, the last token is one of the answer that the model has not seen yet. That is decode.
-        self._counters.prefill_tokens += end - start - (run.samples and end > len(first.sequence.computed))
+        self._counters.prefill_tokens += end - start - (samples and end > len(first.sequence.computed))
         images = self._images.inputs(plan, first, start, end)
-        return Segment(
-            np.concatenate(tokens), np.concatenate(pages), first.row, start, read_slot, write_slot, run.samples, images
-        )
+        queries = []
+        for seat in run.seats:
+            for position, query in seat.sequence.open_queries(start, end):
+                query.planned = True
+                queries.append((position - start, query))
+        inputs = np.concatenate(tokens), np.concatenate(pages)
+        return Segment(*inputs, first.row, start, read_slot, write_slot, samples, images, queries)
 
 
 def _join(runs: list[_Run], kept: set[Node]) -> list[_Run]:

@@ -90,24 +90,31 @@ class Scheduler:
     def accept(self, seat: Seat, token: int) -> None:
         """Record a token that was drawn from finite logits."""
         seat.sequence.tokens.append(token)
-        node: Node | None = seat.sequence.leaf
-        while node is not None and not node.verified:
-            node.verified, node = True, node.parent
+        _verify(seat.sequence.leaf)
+
+    def accept_scores(self, seat: Seat) -> bool:
+        """For a seat of `Plan.scored`, once its step's queries have their answers. False if it is to be rejected."""
+        if answered := all(query.answered for query in seat.sequence.queries):
+            _verify(seat.sequence.leaf)
+        return answered
 
     def reject(self, seats: list[Seat]) -> list[Sequence]:
         """Handle a step's non-finite logits, after its finite ones. Returns the sequences that have to end.
 
         A NaN spreads to earlier tokens of its segment, so every unverified node on such a path is dropped and its
         users start again. For the same reason the fault may be another sequence's: one with such nodes gets a second
-        try on its own.
+        try on its own. So does one that scores, as others may have computed some of its queries.
         """
         failed, suspects = [], []
         for seat in seats:
             suspect = next((node for node in seat.sequence.leaf.path() if not node.verified), None)
-            if suspect is None or seat.sequence.private:
+            if seat.sequence.private or (suspect is None and not seat.sequence.queries):
                 failed.append(seat.sequence)
+                continue
+            seat.sequence.private = True
+            if suspect is None:
+                self._preempt(seat, back_up=False)
             else:
-                seat.sequence.private = True
                 suspects.append(suspect)
         for seat in reversed(list(self._running)):
             if not set(suspects).isdisjoint(seat.sequence.leaf.path()):
@@ -210,6 +217,11 @@ class Scheduler:
         old_leaf = sequence.leaf
         self._register(sequence)
         self.cache.unregister(old_leaf)
+
+
+def _verify(node: Node | None) -> None:
+    while node is not None and not node.verified:
+        node.verified, node = True, node.parent
 
 
 def _headroom(sequence: Sequence) -> int:

@@ -1,5 +1,7 @@
-"""What the scheduler knows of one completion."""
+"""What the scheduler knows of one completion, or of one path through the candidates of a scoring call."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +11,26 @@ from hybridlm.cache import ZERO_SLOT, Node
 from hybridlm.cache.image_embeddings import Embedding
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.scheduler.image_layout import rotary_shift
+
+
+@dataclass(eq=False, slots=True)
+class Query:
+    """The log-probabilities that a scoring call wants at one position. Sequences that pass through it share it."""
+
+    logprobs: dict[int, float] = field(default_factory=dict)
+    """By token, and NaN until known."""
+    planned: bool = False
+    """A step has it. It stays so once answered."""
+
+    def answer(self, token: int, logprob: float) -> None:
+        """After logits that were not finite, it is open again."""
+        self.logprobs[token] = logprob
+        self.planned = math.isfinite(logprob)
+
+    @property
+    def answered(self) -> bool:
+        """All its tokens get their answers from the same logits."""
+        return math.isfinite(next(iter(self.logprobs.values())))
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +48,8 @@ class Sequence:
     private: bool = False
     """Shares nothing and leaves nothing in the cache."""
     images: tuple[ImageSpan, ...] = ()
+    queries: list[Query] = field(default_factory=list)
+    """One for each of its last tokens, in a sequence that scores. It draws no token, and ends with its prefill."""
     seat: "Seat | None" = None
     leaf: Node = field(init=False)
     """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits.
@@ -38,6 +62,19 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.rotary_shift = rotary_shift(self.images)
+
+    def open_queries(self, start: int, end: int) -> Iterator[tuple[int, Query]]:
+        """With their positions, from `start` up to `end`."""
+        first = len(self.tokens) - len(self.queries)
+        for position in range(max(start, first), end if self.queries else 0):
+            if not self.queries[position - first].planned:
+                yield position, self.queries[position - first]
+
+    def within_reach(self, nodes: list[Node]) -> list[Node]:
+        """Those of a path to whose states it may skip: a hit gives no logits for the tokens that it covers."""
+        for position, _ in self.open_queries(0, len(self.tokens)):
+            return [node for node in nodes if node.end <= position]
+        return nodes
 
 
 @dataclass(eq=False, slots=True)

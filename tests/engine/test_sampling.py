@@ -40,7 +40,8 @@ def test_draws_follow_the_truncated_distribution(settings, kept):
     table.set(0, Sampling(params, (1, 2), [], frozenset()))
     inputs = table.gather(np.zeros(draws, np.int32), np.arange(draws, dtype=np.int32))
     logits = np.tile(np.log(PROBABILITIES, dtype=np.float32) + 2, (draws, 1))  # some above zero, some below
-    samples, _ = jax.jit(sampler.sample, static_argnums=3)(logits, sampler.empty_state(1, 6), inputs, 1)
+    no_masks = np.zeros((draws, 1), np.uint32)
+    samples, _ = jax.jit(sampler.sample, static_argnums=4)(logits, sampler.empty_state(1, 6), inputs, no_masks, 1)
     expected = np.zeros(6)
     expected[kept] = PROBABILITIES[kept] ** (1 / params.temperature)
     frequencies = np.bincount(samples.tokens, minlength=6) / draws

@@ -42,7 +42,9 @@ class _Engine:
         pools = jax.tree.map(_part, arguments[0])
         # An expert layer must read its weights where they lie, too.
         stacks = [weight for weight in map(_part, jax.tree.leaves(arguments[1])) if weight.ndim == 3]
-        large = jax.tree.leaves(pools) + [weight for weight in stacks if weight.size > 2**24]
+        large = jax.tree.leaves(pools[:2] if program_id.kind in ("prefill", "decode") else pools) + [
+            weight for weight in stacks if weight.size > 2**24
+        ]
         shapes = "|".join({",".join(map(str, array.shape)) for array in large})
         return {
             "kernels": sorted(set(kernels)),
@@ -89,7 +91,7 @@ def compile_steps(gpu, name, devices, replay, all_layers):
         "sample": engine.compile(ProgramId("sample", rows)) if all_layers or devices > 1 else None,
         "transfers": [engine.compile(program) for program in _TRANSFERS if replay],
         "sublayers": sum(part is not None for layer in engine.layers for part in layer),
-        "step workspace": workspace_bytes(model.config, tokens, 0, devices),
+        "step workspace": workspace_bytes(model.config, tokens, 0, devices) - size_in_bytes(memory.residual),
         "workspace": workspace_bytes(model.config, tokens, rows, devices),
         "resident": resident,
         "memory": engine.memory_bytes,

@@ -1,17 +1,22 @@
 """The real scheduler and cache over a stand-in device, whose state is a hash of the tokens consumed."""
 
+import math
 import random
 from collections import Counter
+from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.cache.transfers import Install, Offload
+from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Scheduler, Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
+from hybridlm.scoring import ScoreRequest
 
 POISON = 99
 """A token that acts as NaN does: it spoils its whole segment, and whatever reads that."""
@@ -26,6 +31,18 @@ def consume(state, token):
 
 def next_token(state):
     return state % 7
+
+
+def logprob(state, token):
+    return math.nan if state == NAN else -(hash((state, token)) % 1000)
+
+
+def expected_scores(prompt, candidate):
+    state = reduce(consume, prompt, 0)
+    return [
+        logprob(before, token)
+        for before, token in zip(accumulate(candidate, consume, initial=state), candidate, strict=False)
+    ]
 
 
 def expected_output(prompt, count):
@@ -50,7 +67,7 @@ class StandInDevice:
         self._order = random.Random(0)
 
     def run(self, plan):
-        """Returns each sampled row's token, or NAN."""
+        """Returns each sampled row's token, or NAN, and leaves the answers to the plan's queries in `answers`."""
         for transfer in plan.transfers:
             self._transfer(transfer)
         for seat, pages in plan.admitted:
@@ -59,7 +76,7 @@ class StandInDevice:
             self.embeddings.update(zip(rows.tolist(), cache_keys([], [ImageSpan(0, image)]), strict=True))
         work = [[segment] for segment in plan.decodes] + plan.trees
         self._order.shuffle(work)  # trees are promised to be independent
-        written, reads = [], []
+        written, reads, asked = [], [], []
         for tree in work:
             for item in tree:
                 if isinstance(item, Decode):
@@ -71,8 +88,11 @@ class StandInDevice:
                     read_slot, write_slot = item.read_slot, item.write_slot
                 assert tokens, "a segment of no tokens"
                 state = self._state(read_slot, item.row, getattr(item, "ring_count", 0))
-                for token, page in zip(tokens, pages, strict=True):
+                queries = getattr(item, "queries", ())
+                for index, (token, page) in enumerate(zip(tokens, pages, strict=True)):
                     state = consume(state, token)
+                    seen = item.row, item.position + index + 1, NAN if POISON in tokens else state
+                    asked += [(query, *seen) for place, query in queries if place == index]
                     if page != NO_PAGE:
                         self.pages[page] = (NAN if POISON in tokens or state == NAN else state, token)
                         written.append(page)
@@ -83,6 +103,9 @@ class StandInDevice:
                 reads.append((item.row, item.position + len(tokens), state, samples))
         assert len(written) == len(set(written)), "two tokens wrote one page"
 
+        self.answers = [
+            (query, NAN if self._attend(row, length, state) == NAN else state) for query, row, length, state in asked
+        ]
         for row, length, state, samples in reads:
             if self._attend(row, length, state) == NAN or state == NAN:
                 state = NAN
@@ -144,7 +167,8 @@ class Simulation:
         self.finished = []
         self.failed = []
         self.stop_token = None
-        self._in_flight = []
+        self.calls = {}
+        self._in_flight, self._scoring = [], ([], [])
 
     def add(self, prompt, max_tokens=3, **options):
         computed = np.zeros(len(prompt), bool)
@@ -155,20 +179,32 @@ class Simulation:
         self.open[sequence] = expected_output(prompt, max_tokens)
         return sequence
 
+    def score(self, prompt, candidates, *, private=False, **options):
+        tokenized = TokenizedPrompt(prompt, **{"boundary": len(prompt) - 1 or None, **options})
+        call = ScoreRequest("", tokenized, candidates, share_prefixes=not private)
+        for strand in call.strands:
+            strand.job = call
+            self.scheduler.add(strand.sequence)
+            self.open[strand.sequence] = strand
+        self.calls[call] = [expected_scores(prompt, candidate) for candidate in candidates]
+        return call
+
     def abort(self, sequence, answered=False):
         self.scheduler.remove(sequence, answered=answered)
         del self.open[sequence]
 
     def step(self):
         plan = self.scheduler.schedule()
-        assert plan or plan.prefetch or self._in_flight or not self.open, "no progress"
+        assert plan or plan.prefetch or self._in_flight or self._scoring[0] or not self.open, "no progress"
         self._check_sizes(plan)
         previous, self._in_flight = self._in_flight, list(zip(plan.sampled, self.device.run(plan), strict=True))
         for seat, token in previous:
             if seat.current and token != NAN:
                 self.scheduler.accept(seat, token)
                 self._check_output(seat.sequence)
-        for sequence in self.scheduler.reject([seat for seat, token in previous if seat.current and token == NAN]):
+        broken = [seat for seat, token in previous if seat.current and token == NAN]
+        scoring, self._scoring = self._scoring, (plan.scored, self.device.answers)
+        for sequence in self.scheduler.reject(broken + self._take_scores(*scoring)):
             assert POISON in sequence.tokens, "a sound sequence failed"
             self.failed.append(sequence)
             self.abort(sequence)
@@ -238,6 +274,19 @@ class Simulation:
         assert all(block.references == count for block, count in blocks.items())
         pages = sum(block.size for block in blocks) + STATE_PAGES * sum(node.host_state is not None for node in nodes)
         assert pages * PAGE_BYTES == self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
+
+    def _take_scores(self, seats, answers):
+        for query, state in answers:
+            for token in query.logprobs:
+                query.answer(token, logprob(state, token))
+        broken = [seat for seat in seats if seat.current and not self.scheduler.accept_scores(seat)]
+        for seat in [seat for seat in seats if seat.current and seat not in broken]:
+            strand = self.open[seat.sequence]
+            strand.finish("length")
+            self.abort(seat.sequence)
+            if strand.job.finished:
+                assert [score.token_logprobs for score in strand.job.scores()] == self.calls[strand.job]
+        return broken
 
     def _check_output(self, sequence):
         output = sequence.tokens[len(sequence.computed) :]

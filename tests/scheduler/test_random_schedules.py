@@ -20,6 +20,16 @@ def random_prompt(rng, sim, history, longest):
     return prompt
 
 
+def add_scoring_call(rng, sim, prompt):
+    """It ends the prompt early, so that its candidates run through states which others have left."""
+    cut = max(1, len(prompt) - rng.choice([0, 1, 3, 20]))
+    endings = [[rng.randrange(3) for _ in range(rng.randint(1, 4))] for _ in range(rng.choice([1, 3, 8]))]
+    candidates = [prompt[cut : rng.choice([cut, len(prompt)])] + ending for ending in endings]
+    checkpoints = rng.choice([(), (rng.randint(1, cut),)])
+    for _ in range(rng.choice([1, 1, 2])):
+        sim.score(prompt[:cut], candidates, checkpoints=checkpoints, private=rng.random() < 0.05)
+
+
 def run_schedule(seed):
     rng = random.Random(seed)
     pages = rng.choice([60, 130, 1000])
@@ -40,6 +50,9 @@ def run_schedule(seed):
         if action < 0.2:
             for _ in range(rng.choice([1, 1, 5]) if len(sim.open) < 12 else 0):
                 prompt = random_prompt(rng, sim, history, min(pages - 5, 100))
+                if seed % 2 and rng.random() < 0.4:
+                    add_scoring_call(rng, sim, prompt)
+                    continue
                 sim.add(
                     prompt,
                     max_tokens=rng.randint(1, min(40, pages - len(prompt))),
@@ -66,4 +79,5 @@ def test_random_schedules(first_seed):
     simulations = [run_schedule(seed) for seed in range(first_seed, first_seed + 20)]
     for counter in ("preemptions", "host_loads", "device_hit_tokens", "reuse_lost_tokens", "snapshots_skipped"):
         assert any(getattr(sim.counters, counter) for sim in simulations), f"no schedule reached {counter}"
+    assert any(call.finished for sim in simulations for call in sim.calls)
     assert any(sim.failed for sim in simulations)
