@@ -4,10 +4,12 @@ import os
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from hybridlm import LLM
 from hybridlm.models.convert import convert_model
 from hybridlm.options import Options
+from serving.batch import DEFAULT_WINDOW
 from serving.chat import run_chat
 from serving.demo import run_demo
 from serving.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_params
@@ -49,9 +51,23 @@ def _parser() -> ArgumentParser:
     add_image_flag(chat, "an image for the first message; repeatable")
     chat.add_argument("--system-prompt", metavar="TEXT")
     chat.add_argument("--thinking", action=BooleanOptionalAction, default=False, help="let the model think first")
-    for command in (demo, generate, chat):
+    batch = commands.add_parser("run-batch", help="answer a file of requests in OpenAI's batch format")
+    batch.set_defaults(run=_run_batch)
+    batch.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    batch.add_argument("-i", "--input-file", type=Path, required=True, metavar="IN.jsonl", help="one request a line")
+    batch.add_argument(
+        "-o", "--output-file", type=Path, required=True, metavar="OUT.jsonl", help="a new file, or this job's to resume"
+    )
+    batch.add_argument(
+        "--window",
+        type=int,
+        default=DEFAULT_WINDOW,
+        metavar="LINES",
+        help="how many lines are sorted by prefix at a time; default: %(default)s",
+    )
+    for command in (demo, generate, chat, batch):
         add_engine_flags(command)
-        command.set_defaults(enforce_eager=True)  # one short run needs few of the programs
+        command.set_defaults(enforce_eager=True)  # one run needs few of the programs
     serve = commands.add_parser("serve", help="serve the model over gRPC, and over OpenAI's API with --http-port")
     serve.set_defaults(run=_serve)
     serve.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -89,6 +105,15 @@ def _chat(arguments: Namespace) -> int:
     llm = LLM(**engine_options(arguments))
     run_chat(llm, params, arguments.system_prompt, arguments.images, thinking=arguments.thinking)
     return 0
+
+
+def _run_batch(arguments: Namespace) -> int:
+    from serving.batch.job import run_batch  # the other commands run without POSIX file locks
+
+    options = Options.from_keywords(engine_options(arguments))
+    summary = run_batch(options, arguments.input_file, arguments.output_file, arguments.window)
+    print(summary)
+    return summary.num_failed > 0
 
 
 def _convert(arguments: Namespace) -> int:

@@ -1,0 +1,89 @@
+"""Keeps the engine's queue topped up from a stream of tasks, within a bound on memory."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+
+from hybridlm.inputs.images.prepared import PreparedImage
+from hybridlm.loop import Loop
+from hybridlm.request import Request
+from serving.batch.body import Reading
+
+MAX_WAITING = 2048
+"""Sequences. Many, as the scheduler keeps the state at a fork only if it has seen both branches by then."""
+MAX_BYTES = 256 << 20
+MIN_WAITING = 8
+"""Whatever their size, or a long prompt could be computed before the next one that shares it is known."""
+
+
+@dataclass(eq=False)
+class Task:
+    """A line in the engine."""
+
+    number: int
+    custom_id: str
+    reading: Reading
+    requests: list[Request]
+
+
+class Feeder:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._tasks: dict[Request, Task] = {}  # of the requests that have not been handed back
+        self._unfinished: Counter[Task] = Counter()
+        self._finished: list[Request] = []
+        self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
+        self._num_sequences = 0
+        self._num_bytes = 0
+
+    def run(self, tasks: Iterable[Task]) -> Generator[Task]:
+        """Yields tasks as they finish. If a step fails, none that it ended is yielded, so a later run tries them."""
+        upcoming = iter(tasks)
+        try:
+            while True:
+                while self._has_room() and (task := next(upcoming, None)):
+                    self._submit(task)
+                if not self._tasks:
+                    return
+                self._loop.step()
+                while self._finished:
+                    if task := self._release(self._finished.pop(0)):
+                        yield task
+        finally:
+            self._loop.abort(list(self._tasks))
+
+    def _has_room(self) -> bool:
+        waiting = self._num_sequences - self._loop.scheduler.num_running
+        return waiting < MIN_WAITING or (waiting < MAX_WAITING and self._num_bytes < MAX_BYTES)
+
+    def _submit(self, task: Task) -> None:
+        for request in task.requests:
+            self._tasks[request] = task
+            self._account(request, 1)
+        self._unfinished[task] = len(task.requests)
+        self._loop.submit(task.requests, self._note_change)
+
+    def _note_change(self, request: Request) -> None:
+        if request.finished:
+            self._finished.append(request)
+
+    def _release(self, request: Request) -> Task | None:
+        """The request's task, if that has now finished."""
+        task = self._tasks.pop(request)
+        self._account(request, -1)
+        self._unfinished[task] -= 1
+        if self._unfinished[task]:
+            return None
+        del self._unfinished[task]
+        return task
+
+    def _account(self, request: Request, sign: int) -> None:
+        self._num_sequences += sign * request.params.n
+        # A token is a Python integer, with a place in the text, the tree and two lists, and one more per completion.
+        self._num_bytes += sign * len(request.prompt.token_ids) * (64 + 8 * request.params.n)
+        for _, image in request.prompt.images:
+            was_held = image in self._images
+            self._images[image] += sign
+            if not self._images[image]:
+                del self._images[image]
+            self._num_bytes += ((image in self._images) - was_held) * image.patches.nbytes
