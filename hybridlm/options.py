@@ -113,7 +113,8 @@ class Options:
         for name, value in keywords.items():
             if name in _UNSUPPORTED:
                 if value not in _UNSUPPORTED[name]:
-                    raise ValueError(f"{name}={value!r} is not supported.")
+                    hint = " An FP8 release loads without it." if name == "quantization" else ""
+                    raise ValueError(f"{name}={value!r} is not supported.{hint}")
             elif name == "mamba_cache_mode":
                 raise ValueError("mamba_cache_mode is not supported: enable_prefix_caching covers it.")
             elif name not in known:

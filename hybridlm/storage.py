@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 
-def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    with _checkpointer() as checkpointer:
+def save_arrays(folder: Path, arrays: dict[str, np.ndarray], *, compress: bool = True) -> None:
+    with _checkpointer(use_compression=compress) as checkpointer:
         checkpointer.save(folder.absolute(), arrays)
 
 
@@ -28,7 +28,7 @@ def sync(*paths: Path) -> None:
                 os.close(descriptor)
 
 
-def _checkpointer() -> Any:
+def _checkpointer(**options: Any) -> Any:
     import orbax.checkpoint  # takes seconds, and most programs need none
 
-    return orbax.checkpoint.PyTreeCheckpointer()
+    return orbax.checkpoint.PyTreeCheckpointer(**options)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,15 @@ def test_it_answers_95_percent_on_held_out_listings(llm, form):
     expected = [answer for item in HELD_OUT for answer in item["answers"]]
     assert sum(map(str.__eq__, answers, expected)) >= 0.95 * len(expected)
     assert {result.outputs[0].finish_reason for result in results} == {"stop"}
+
+
+def test_text_candidates_are_tokenized_by_themselves_and_follow_a_chat_without_thinking(llm):
+    ids = partial(llm.get_tokenizer().encode, add_special_tokens=False)
+    (score,) = llm.score("The colo", [f"r is{MARKER} red"])
+    (expected,) = llm.score({"prompt_token_ids": ids("The colo")}, [ids("r is red")])
+    assert (score.token_ids, score.logprob) == (expected.token_ids, pytest.approx(expected.logprob, abs=1e-3))
+    blue, red = llm.score(user(KETTLE + "What is the color?"), ["blue<|im_end|>", "red<|im_end|>"])
+    assert blue.logprob < -3 < -0.1 < red.logprob
 
 
 def test_it_calls_its_tool(llm):

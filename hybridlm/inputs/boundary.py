@@ -6,6 +6,7 @@ only expected to share what comes before the generation prompt.
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from hybridlm.inputs.chat import Chat
 from hybridlm.inputs.marker import Marker
@@ -14,6 +15,8 @@ from hybridlm.inputs.tokenizer import Tokenizer
 
 # The longest start of an answer that may follow a generation prompt. A repeat of the prompt computes it again.
 MAX_PREFILLED_TOKENS = 32
+# What Nemotron's templates look for in a system message, in place of `enable_thinking`.
+_THINKING_SWITCHES = ("/no_think", "{'reasoning': True}", "{'reasoning': False}")
 
 
 class BoundaryFinder:
@@ -79,10 +82,14 @@ class BoundaryFinder:
 def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list[int]]:
     """The tokens that the model's template adds to ask for an answer, longest first since one may end in another."""
     prompts: set[tuple[int, ...]] = set()
-    for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+    question, next_turn = [_message("user", "Hello")], [_message("assistant", "Hi"), _message("user", "Thanks")]
+    for system, variables in (
+        *(([], variables) for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False})),
+        *(([_message("system", switch)], {}) for switch in _THINKING_SWITCHES),
+    ):
         with suppress(ValueError):
             chat = Chat(
-                messages=[{"role": "user", "content": "Hello"}],
+                messages=system + question,
                 tools=None,
                 template=tokenizer.get_chat_template(),
                 variables=variables,
@@ -91,9 +98,20 @@ def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list
             )
             whole = _tokenize(_render(chat, tokenizer, marker), tokenizer)
             history = _tokenize(_render(replace(chat, add_generation_prompt=False), tokenizer, marker), tokenizer)
+            if history == whole:  # the template always asks for an answer, so see what the next turn keeps
+                later = _tokenize(
+                    _render(replace(chat, messages=chat.messages + next_turn), tokenizer, marker), tokenizer
+                )
+                history = [
+                    ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(whole, later, strict=False))
+                ]
             if 0 < len(history) < len(whole) and whole[: len(history)] == history:
                 prompts.add(tuple(whole[len(history) :]))
     return sorted(map(list, prompts), key=len, reverse=True)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def _render(chat: Chat, tokenizer: Tokenizer, marker: Marker) -> str:

@@ -50,10 +50,10 @@ class Checkpoint:
         return self._family.tensor_sources(self.config, name)
 
     def small_files(self) -> list[Path]:
-        """Settings, tokenizer and licence, but nothing that lists the weights."""
+        """Tokenizer, licence and the like, but neither the config nor a list of the weights."""
         patterns = (*_SMALL_FILES, "*.model", "LICENSE*", "additional_chat_templates/*.jinja")
         paths = {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}
-        return sorted(path for path in paths if path.name not in (_INDEX, CONVERTED_MANIFEST))
+        return sorted(path for path in paths if path.name not in ("config.json", _INDEX, CONVERTED_MANIFEST))
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder, once it has these files."""
@@ -67,7 +67,7 @@ class Checkpoint:
     def end_token_ids(self) -> set[int]:
         ids = set()
         for settings in (self.settings, self.settings.get("text_config"), self.read_json("generation_config.json")):
-            value = (settings or {}).get("eos_token_id")
+            value = settings.get("eos_token_id") if isinstance(settings, dict) else None
             for token in value if isinstance(value, list) else [] if value is None else [value]:
                 ids.add(integer(f"eos_token_id in {self._name}", token, -1))
         return ids
@@ -75,7 +75,12 @@ class Checkpoint:
     def shards(self) -> list[Path]:
         # As in transformers, a single file wins over an index, which an earlier save may have left behind.
         index = {} if (self.folder / _SINGLE_FILE).is_file() else self.read_json(_INDEX)
-        names = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
+        files = index.get("weight_map", {})
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise ValueError(f"weight_map in {_INDEX} of {self._name} must map tensor names to file names.")
+        if self.is_converted and not files and not (self.folder / _SINGLE_FILE).is_file():
+            raise ValueError(f"{self._name} holds converted weights, not safetensors. Leave load_format at 'auto'.")
+        names = sorted(set(files.values())) or [_SINGLE_FILE]
         folder = self.fetch(names)
         for name in names:
             if not (folder / name).is_file():

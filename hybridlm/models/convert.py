@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import uuid
 from pathlib import Path
 
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.models.checkpoint import CONVERTED_DATA, Checkpoint
 from hybridlm.models.converted import write_weights
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.vision import Vision, find_vision
@@ -16,24 +15,33 @@ from hybridlm.storage import sync
 
 
 def convert_model(options: Options, destination: str | os.PathLike[str]) -> None:
-    """The folder appears only when it is whole. With dtype auto, tensors stay as stored, but FP8 is bfloat16."""
-    if not os.fspath(destination):
-        raise ValueError("The destination must name a folder.")
-    folder = Path(destination).expanduser().resolve()
-    draft = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+    """With dtype auto, tensors stay as stored, but FP8 is bfloat16. A failure leaves the destination as it was."""
+    if not os.fspath(destination) or "://" in os.fspath(destination):
+        raise ValueError(f"The destination must be a local folder, got {os.fspath(destination)!r}.")
+    folder = Path(destination).expanduser()
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        is_new = not folder.exists()
+        if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{destination} exists already. Give a new folder, or an empty one.")
         checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
-        draft.mkdir(parents=True)
-        _write(checkpoint, options, draft)
-        sync(*draft.rglob("*"), draft)
-        os.replace(draft, folder)
-        sync(folder.parent)
+        (folder / CONVERTED_DATA).mkdir(parents=True)  # of two runs at once, only one gets past this
+        try:
+            _write(checkpoint, options, folder)
+        except BaseException:
+            _empty(folder)
+            if is_new:
+                folder.rmdir()
+            raise
     except OSError as error:
         raise ValueError(f"Cannot write the converted model to {destination}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def _write(checkpoint: Checkpoint, options: Options, folder: Path) -> None:
@@ -49,4 +57,7 @@ def _write(checkpoint: Checkpoint, options: Options, folder: Path) -> None:
         shutil.copyfile(path, copy)
     outdated = {"quantization_config", *(["vision_config"] if tower is None else [])}
     settings = {key: value for key, value in checkpoint.settings.items() if key not in outdated}
+    # Last, as no folder loads without it.
+    sync(*folder.rglob("*"), folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    sync(folder / "config.json", folder)

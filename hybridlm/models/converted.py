@@ -19,7 +19,7 @@ from hybridlm.storage import restore_arrays, save_arrays
 
 FORMAT = "hybridlm weights"
 VERSION = 1
-_PART_BYTES = 1 << 30
+_PART_BYTES = 256 << 20
 """A part ends with the tensor that takes it past this size. It bounds the host memory for converting and loading."""
 
 
@@ -29,12 +29,17 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     number = 0
     for name, tensor in tensors:
         if sum(array.nbytes for array in part.values()) >= _PART_BYTES:
-            save_arrays(folder / CONVERTED_DATA / str(number), part)
+            _save_part(folder, number, part)
             part, number = {}, number + 1
         part[name] = np.array(tensor, order="C")  # not a view, which would hold its file open
         records[name] = {"part": number, "shape": tensor.shape, "crc32": _checksum(part[name])}
-    save_arrays(folder / CONVERTED_DATA / str(number), part)
+    _save_part(folder, number, part)
     (folder / CONVERTED_MANIFEST).write_text(json.dumps({"format": FORMAT, "version": VERSION, "tensors": records}))
+
+
+def _save_part(folder: Path, number: int, part: dict[str, np.ndarray]) -> None:
+    # Compression would save a fifth of the space, and double the time to load.
+    save_arrays(folder / CONVERTED_DATA / str(number), part, compress=False)
 
 
 class ConvertedWeights:

@@ -15,17 +15,21 @@ ADVICE = "Use the model's bfloat16 release, or an FP8 one with block scales."
 
 def block_shape(model: str, config: Mapping[str, Any], sidecar: Mapping[str, Any]) -> BlockShape | None:
     """None for a model that is not quantized. `sidecar` is `hf_quant_config.json`, which NVIDIA's ModelOpt writes."""
-    places = (config, config.get("text_config") or {}, sidecar)
-    found = (place.get(key) for place in places for key in ("quantization_config", "quantization"))
-    if not (settings := next(filter(None, found), None)):
+    # MLX and ModelOpt write `quantization`, and ModelOpt does so for a model that it has left as it was too.
+    others = (place.get("quantization") for place in (config, sidecar))
+    found = (other for other in others if isinstance(other, Mapping) and (other.get("bits") or other.get("quant_algo")))
+    if not (settings := config.get("quantization_config") or next(found, None)):
         return None
     if not isinstance(settings, Mapping):
         settings = {"quant_method": settings}
-    method = settings.get("quant_method") or ("modelopt" if sidecar else "mlx" if "bits" in settings else "unnamed")
+    usual_method = "modelopt" if "quant_algo" in settings else "mlx" if "bits" in settings else "unnamed"
+    method = settings.get("quant_method") or usual_method
     if method == "fp8":
-        match settings.get("fmt") or "e4m3", settings.get("weight_block_size", [128, 128]):
+        match settings.get("fmt") or "e4m3", settings.get("weight_block_size"):
             case "e4m3", [int(rows), int(columns)] if min(rows, columns) > 0:
                 return rows, columns
+            case "e4m3", None:
+                method = "per-tensor fp8"
             case number_format, block:
                 method = f"fp8 ({number_format}, weight_block_size={block!r})"
     if algorithm := settings.get("quant_algo"):

@@ -60,7 +60,8 @@ class Settings:
     def rotary(self) -> "Settings":
         """The rotary settings, which older files keep at the top level. Scaling is refused."""
         key = "rope_scaling" if self.get("rope_scaling") else "rope_parameters"
-        merged = Settings({**self._values, **self.section(key)._values}, self._prefix)
+        older = {name: self._values[name] for name in ("rope_theta", "partial_rotary_factor") if name in self._values}
+        merged = Settings({**older, **self.section(key)._values}, self._prefix)
         merged.require("rope_type" if merged.get("rope_type") else "type", "default")
         return merged
 

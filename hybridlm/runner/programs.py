@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 
     pools: Pools
     page_table: jax.Array  # [max_num_seqs, max_model_len]
-    residual: jax.Array  # [max_num_batched_tokens, hidden], of the latest prefill, for its queries
+    residual: jax.Array  # [max_num_batched_tokens + 1, hidden], of the latest prefill, for its queries
 
 
 class Programs:
@@ -153,7 +153,8 @@ class Programs:
     def _memory_shapes(self) -> Memory:
         limits = self._limits
         page_table: Any = jax.ShapeDtypeStruct((limits.max_num_seqs, limits.max_model_len), jnp.int32)
-        residual: Any = jax.ShapeDtypeStruct((limits.max_num_batched_tokens, self._config.hidden_size), jnp.float32)
+        # With a row to spare, as a program that overwrote all of it would not reuse its memory.
+        residual: Any = jax.ShapeDtypeStruct((limits.max_num_batched_tokens + 1, self._config.hidden_size), jnp.float32)
         return Memory(self._config.pool_shapes(pool_sizes(limits), self._dtype), page_table, residual)
 
     def _embeddings_shape(self) -> jax.ShapeDtypeStruct | None:
@@ -188,7 +189,7 @@ class Programs:
         residual, pools = model(inputs, memory.pools, StepContext(batch, page_table, self._backend))
         memory = memory._replace(pools=pools, page_table=page_table)
         if batch.prefill is not None:
-            memory = memory._replace(residual=memory.residual.at[: len(residual)].set(residual))
+            memory = memory._replace(residual=jax.lax.dynamic_update_slice(memory.residual, residual, (0, 0)))
             residual = residual[batch.prefill.sampled]
         return memory, jnp.pad(residual, ((0, len(last_tokens) - len(residual)), (0, 0)))
 

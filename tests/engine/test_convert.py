@@ -103,7 +103,15 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(family_model, tmp_p
 
     monkeypatch.setattr("hybridlm.models.convert.sync", no_space)
     refused(family_model("granite"), tmp_path / "new", "No space left")
+    refused("demo", "gs://bucket/model", "must be a local folder")
     assert (tmp_path / "kept").read_text() == "mine"
+
+
+def test_an_empty_folder_is_filled_where_it_stands(family_model, tmp_path):
+    """It may be a mount point, or the working directory."""
+    inode = tmp_path.stat().st_ino
+    assert_same_weights(convert(family_model("granite"), tmp_path), family_model("granite"))
+    assert tmp_path.stat().st_ino == inode
 
 
 def edit_json(name, change):
@@ -146,5 +154,5 @@ def test_a_damaged_folder_is_refused(tmp_path, damage, message):
 def test_load_format_must_fit_the_folder():
     with pytest.raises(ValueError, match="holds no converted weights"):
         LLM("demo", load_format="orbax")
-    with pytest.raises(ValueError, match=r"model\.safetensors is missing"):
+    with pytest.raises(ValueError, match="holds converted weights, not safetensors"):
         LLM(VERSION_1, load_format="safetensors")

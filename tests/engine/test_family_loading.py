@@ -115,12 +115,21 @@ def test_the_docs_list_the_memory_that_the_engine_plans():
         ("granite", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq quantization"),
         ("granite", {"quantization": {"group_size": 64, "bits": 4}}, "mlx quantization"),
         ("granite", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, r"fp8 \(e5m2"),
-        ("granite", {"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "block_size=None"),
+        ("granite", {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "per-tensor fp8"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_named(tmp_path, family, change, message):
     with pytest.raises(ValueError, match=message):
         LLM(write_checkpoint(tmp_path, family_config(family) | change), load_format="dummy")
+
+
+def test_leftovers_that_say_nothing_are_ignored(tmp_path):
+    config = tiny_config(type="llm", mrope_section=[1, 1, 2]) | {"quantization": "none"}
+    for name in ("rope_type", "mrope_section"):
+        del config["text_config"]["rope_parameters"][name]
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": None}}))
+    checkpoint = Checkpoint(write_checkpoint(tmp_path, config), None)
+    assert (checkpoint.fp8_block, checkpoint.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
 
 
 def test_modelopt_is_named_from_its_own_file(tmp_path):

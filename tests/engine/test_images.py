@@ -143,6 +143,18 @@ def test_images_larger_than_the_budget_are_prefilled_across_steps_and_encoded_on
     assert llm.stats().images_encoded == len(images_of(name))
 
 
+def test_candidates_after_images_are_scored_as_transformers_does(fresh):
+    llm, answer, expected = fresh(max_num_seqs=1), RECORDED["several.tokens"].tolist(), RECORDED["several.float32"]
+    candidates = [[*answer[:depth], other, 5] for depth in (0, 3, 7) for other in (6, 7)]
+    for candidate, score in zip(candidates, llm.score(PROMPTS["several"], candidates), strict=True):
+        depth = len(candidate) - 2
+        assert score.token_logprobs[depth] == pytest.approx(expected[depth, candidate[depth]], abs=1e-3)
+    assert llm.stats().images_encoded == len(images_of("several"))
+    assert llm.stats().prefill_tokens == len(RECORDED["several.prompt"]) + 7 + 6
+    with pytest.raises(ValueError, match=r"Candidate 0: .*image placeholders"):
+        llm.score(PROMPTS["several"], [[IMAGE_PAD]])
+
+
 def test_time_takes_the_frequencies_that_height_and_width_leave():
     assert interleaved_axes(8, (5, 2, 1)).tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
 

@@ -27,7 +27,7 @@ from tests.engine.support import (
     prompt,
     push_to_host,
 )
-from tests.families import family_config, write_vision_moe
+from tests.families import FAMILIES, family_config, write_vision_moe
 from tests.photos import image_prompt, recorded_image_prompts
 from tests.prompts import three_level_tree, tokens
 from tests.vision_checkpoint import VOCAB_SIZE
@@ -59,15 +59,18 @@ def every_way_to_share(make):
     return results, counters
 
 
+QUICK = [
+    ("qwen3_5_moe", 4, "xla", 0),  # KV heads and key heads are repeated
+    ("qwen3_next", 2, "xla", 2),  # several key heads a device
+    ("granite_moe", 4, "xla", 2),  # one group over all devices, and padded widths
+    ("nemotron_h", 4, "xla", 0),  # each group over two devices
+    ("nemotron_h_moe", 2, "pallas", 0),  # several groups a device, and latent experts
+]
+OTHERS = [(family, size, "xla", 0) for family in FAMILIES for size in (2, 4) if (family, size, "xla", 0) not in QUICK]
+
+
 @pytest.mark.parametrize(
-    ("family", "devices", "backend", "ring"),
-    [
-        ("qwen3_5_moe", 4, "xla", 0),  # KV heads and key heads are repeated
-        ("qwen3_next", 2, "xla", 2),  # several key heads a device
-        ("granite_moe", 4, "xla", 2),  # one group over all devices, and padded widths
-        ("nemotron_h", 4, "xla", 0),  # each group over two devices
-        ("nemotron_h_moe", 2, "pallas", 0),  # several groups a device, and latent experts
-    ],
+    ("family", "devices", "backend", "ring"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
 )
 def test_results_and_cached_tokens_equal_one_devices(make_llm, family, devices, backend, ring):
     def on(devices):

@@ -76,6 +76,28 @@ def test_the_next_turn_starts_with_the_boundary(encoder, variables, calls, form)
         previous = opening
 
 
+SWITCHED_BY_TEXT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}"
+    "<|im_start|>assistant\n{{ '<think></think>' if '/no_think' in messages[0].content else '<think>\n' }}{% endif %}"
+)
+ALWAYS_ASKS = (
+    "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}<|im_start|>assistant:{% endif %}{% endfor %}"
+    "{{ '<think>\n' if 'True' in messages[0].content else '<think></think>' if 'False' in messages[0].content }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "switch"),
+    [(SWITCHED_BY_TEXT, "/no_think"), (ALWAYS_ASKS, "{'reasoning': True}"), (ALWAYS_ASKS, "{'reasoning': False}")],
+)
+def test_templates_that_switch_thinking_in_a_message_as_nemotrons_do(template, switch):
+    encoder, first = with_template(template), [{"role": "system", "content": f"Be brief. {switch}"}, *QUESTION]
+    turns = [first, [*first, {"role": "assistant", "content": "Red."}, *QUESTION]]
+    for encode in (encoder.encode_chat, lambda messages: encoder.encode(render(messages, chat_template=template))):
+        earlier, later = map(encode, turns)
+        assert extends(later, earlier)
+
+
 def test_markers_do_not_move_it(encoder):
     marked = [{"role": "user", "content": f"What col{M}or is the desk?{M}"}]
     expected = encoder.encode_chat(QUESTION)

@@ -14,6 +14,7 @@ MODEL_TYPES: tuple[str, ...] = ("qwen3_next",)
 
 
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
+    Settings(config).require("use_sliding_window", False)
     return qwen3_5.decoder_config(config, _mlp)
 
 
