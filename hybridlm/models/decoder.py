@@ -102,13 +102,12 @@ class Decoder(nnx.Module):
         for layer in self.layers:
             if layer.config.mixer:
                 term, pool = layer.mixer(layer.input_layernorm(residual), pools[len(updated)], context)
+                # Or XLA puts all layers' writes to the windows off until the end, and keeps their activations for them.
+                term, pool = jax.lax.optimization_barrier((term, pool))
                 residual = self._add(residual, term)
                 updated.append(pool)
             if layer.config.mlp:
                 residual = self._add(residual, layer.mlp(layer.post_attention_layernorm(residual), context))
-            if collectives.num_devices() > 1:
-                # Or XLA keeps every layer's sum over devices, and adds them all up again for each later layer.
-                residual = jax.lax.optimization_barrier(residual)
         return residual, updated
 
     def logits(self, residual: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -22,6 +23,10 @@ from hybridlm.runner.row_settings import RowSettings
 from hybridlm.runner.tower_programs import STAGES, TowerPrograms
 from hybridlm.scheduler import Limits, Plan
 from pallas_kernels import Backend
+
+# XLA starts to compute values twice once a program's arguments pass 80% of a GPU's memory, as weights and pools do by
+# design. The workspace has been planned already.
+COMPILER_OPTIONS = MappingProxyType({"xla_disable_hlo_passes": "rematerialization"})
 
 
 class Memory(NamedTuple):
@@ -148,7 +153,7 @@ class Programs:
 
     def _lower(self, program: ProgramId) -> jax.stages.Lowered:
         function, arguments, donated = self.define(program)
-        return jax.jit(function, donate_argnums=donated).lower(*arguments)
+        return jax.jit(function, donate_argnums=donated, compiler_options=dict(COMPILER_OPTIONS)).lower(*arguments)
 
     def _memory_shapes(self) -> Memory:
         limits = self._limits

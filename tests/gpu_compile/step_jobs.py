@@ -11,7 +11,7 @@ from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.device import Device
-from hybridlm.runner.programs import Programs, pool_sizes
+from hybridlm.runner.programs import COMPILER_OPTIONS, Programs, pool_sizes
 from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
 from tests.engine.support import released_shapes
@@ -37,7 +37,9 @@ class _Engine:
 
     def compile(self, program_id):
         function, arguments, donated = self.programs.define(program_id)
-        program, kernels = compile_for(self.gpu, function, *arguments, donate_argnums=donated)
+        program, kernels = compile_for(
+            self.gpu, function, *arguments, donate_argnums=donated, compiler_options=dict(COMPILER_OPTIONS)
+        )
         analysis, text = program.memory_analysis(), program.as_text()
         pools = jax.tree.map(_part, arguments[0])
         # An expert layer must read its weights where they lie, too.
@@ -54,6 +56,7 @@ class _Engine:
             "added": analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes,
             "arguments": [size_in_bytes(jax.tree.map(_part, argument)) for argument in arguments],
             "copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", text),
+            "recomputed": ".remat" in text,
             "collectives": len(
                 re.findall(r" (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
             ),

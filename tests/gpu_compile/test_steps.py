@@ -45,7 +45,7 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
             assert any(name.startswith(kernel) for name, _, _ in step["kernels"]), kernel
         assert max(spill for _, _, spill in step["kernels"]) <= MAX_SPILL_BYTES[gpu], step["kernels"]
         assert step["aliased"] >= step["donated"]
-        assert step["copies"] == []
+        assert (step["copies"], step["recomputed"]) == ([], False)
         assert step["temporary"] <= report["step workspace"]
         # One sum for the embeddings, and one for each mixer and MLP.
         assert step["collectives"] == (1 + report["sublayers"] if devices > 1 else 0)
