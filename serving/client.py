@@ -1,17 +1,26 @@
 """A small client for `hybridlm serve`, with the methods and results of `LLM`."""
 
-from collections.abc import Generator, Iterable, Sequence
-from functools import partial
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import grpc
 from tqdm.auto import tqdm
 
-from hybridlm import CompletionOutput, RequestOutput, SamplingParams
+from hybridlm import CandidateScore, CompletionOutput, RequestOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.inputs import Prompt
 from hybridlm.outputs import Stats
-from serving.client_messages import SharedImages, chat_request, completion_delta, prompt_request
+from serving.client_messages import (
+    SharedImages,
+    candidate_score,
+    chat_fields,
+    completion_delta,
+    generate_request,
+    prompt_fields,
+    prompt_or_chat_fields,
+    score_request,
+)
 from serving.deltas import copy_of, join_deltas
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
@@ -57,8 +66,11 @@ class Client:
     ) -> list[RequestOutput]:
         """The prompts go as one group, so each shared prefix is computed once."""
         images = SharedImages()
-        requests = build_each(as_prompts(prompts), sampling_params, partial(prompt_request, images))
-        return self._run(requests, images, use_tqdm)
+
+        def build(prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
+            return generate_request(prompt_fields(images, prompt), params)
+
+        return self._run(build_each(as_prompts(prompts), sampling_params, build), images, use_tqdm)
 
     def chat(
         self,
@@ -70,8 +82,11 @@ class Client:
     ) -> list[RequestOutput]:
         """`options` are those of `LLM.chat`, except `chat_template`."""
         images = SharedImages()
-        requests = build_each(as_conversations(messages), sampling_params, partial(chat_request, images, **options))
-        return self._run(requests, images, use_tqdm)
+
+        def build(conversation: Conversation, params: SamplingParams | None) -> pb.GenerateRequest:
+            return generate_request(chat_fields(images, conversation, **options), params)
+
+        return self._run(build_each(as_conversations(messages), sampling_params, build), images, use_tqdm)
 
     def stream(
         self,
@@ -83,14 +98,24 @@ class Client:
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator sends it, and closing cancels it."""
         images = SharedImages()
-        if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            request = chat_request(images, prompt, sampling_params, **chat_options)
-        elif chat_options:
-            raise ValueError(f"{', '.join(chat_options)} applies to a conversation, not to a prompt.")
-        else:
-            request = prompt_request(images, prompt, sampling_params)
+        request = generate_request(prompt_or_chat_fields(images, prompt, **chat_options), sampling_params)
         request.request_id = request_id
         return (answer.output() for answer in self._answers([request], images))
+
+    def score(
+        self,
+        prompt: Prompt | Conversation,
+        candidates: Iterable[str | Sequence[int]],
+        *,
+        request_id: str = "",
+        **chat_options: Any,
+    ) -> list[CandidateScore]:
+        """The log-probability of each candidate after a prompt, or as the start of the answer in a conversation."""
+        images = SharedImages()
+        request = score_request(images, prompt_or_chat_fields(images, prompt, **chat_options), candidates)
+        request.request_id = request_id
+        with _bad_input_as_value_error():
+            return list(map(candidate_score, self._stub.Score(request, **self._call_options).scores))
 
     def abort(self, *request_ids: str) -> None:
         self._stub.Abort(pb.AbortRequest(request_ids=request_ids), **self._call_options)
@@ -116,15 +141,22 @@ class Client:
         group = pb.GenerateGroupRequest(requests=requests, shared_images=list(images.files))
         call = self._stub.GenerateGroup(group, **self._call_options)
         try:
-            for response in call:
-                answers[response.prompt_index].add(response)
-                yield answers[response.prompt_index]
-        except grpc.RpcError as error:
-            if call.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise ValueError(call.details()) from error
-            raise
+            with _bad_input_as_value_error():
+                for response in call:
+                    answers[response.prompt_index].add(response)
+                    yield answers[response.prompt_index]
         finally:
             call.cancel()
+
+
+@contextmanager
+def _bad_input_as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            raise ValueError(error.details()) from error
+        raise
 
 
 class _Answer:

@@ -1,13 +1,14 @@
 """The client's side of `hybridlm.v1`: from `LLM`'s arguments to messages, and back to its results."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import asdict
 from typing import Any
 
-from hybridlm import CompletionOutput, SamplingParams
+from hybridlm import CandidateScore, CompletionOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation
 from hybridlm.inputs import Prompt
+from hybridlm.inputs.errors import describe
 from hybridlm.inputs.images.photos import as_file
 from hybridlm.inputs.messages import prepare_message, take_images
 from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
@@ -35,25 +36,24 @@ class SharedImages:
         return pb.Image(shared_index=self._seen[id(image)][1])
 
 
-def prompt_request(shared: SharedImages, prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
-    fields = read_fields(prompt)
-    request = _request(params, fields.get("cache_salt"))
-    request.checkpoint_positions.extend(
-        _unsigned("checkpoint_positions", read_positions(fields.get("checkpoint_positions", ())))
-    )
-    request.images.extend(map(shared.add, read_images(fields.get("multi_modal_data", {}))))
-    if "prompt_token_ids" in fields:
-        ids = read_token_ids(fields["prompt_token_ids"], max_tokens=_MAX_UINT32, spare=0)
-        request.token_ids.CopyFrom(pb.TokenIds(ids=_unsigned("prompt_token_ids", ids)))
-    else:
-        request.text = fields["prompt"]
-    return request
+def prompt_fields(shared: SharedImages, prompt: Prompt) -> dict[str, Any]:
+    """Like `chat_fields`, the fields that a `GenerateRequest` and a `ScoreRequest` have in common."""
+    given = read_fields(prompt)
+    check_cache_salt(given.get("cache_salt"))
+    positions = read_positions(given.get("checkpoint_positions", ()))
+    fields = {
+        "cache_salt": given.get("cache_salt"),
+        "checkpoint_positions": _unsigned("checkpoint_positions", positions),
+        "images": list(map(shared.add, read_images(given.get("multi_modal_data", {})))),
+    }
+    if "prompt_token_ids" in given:
+        return fields | {"token_ids": _token_ids("prompt_token_ids", given["prompt_token_ids"])}
+    return fields | {"text": given["prompt"]}
 
 
-def chat_request(
+def chat_fields(
     shared: SharedImages,
     messages: Conversation,
-    params: SamplingParams | None,
     *,
     tools: Sequence[Any] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -61,10 +61,10 @@ def chat_request(
     continue_final_message: bool = False,
     cache_salt: str | None = None,
     **others: None,
-) -> pb.GenerateRequest:
+) -> dict[str, Any]:
     for name in (name for name, value in others.items() if value is not None):
         raise ValueError(f"The argument {name} is not supported by the server.")
-    request = _request(params, cache_salt)
+    check_cache_salt(cache_salt)
     chat = pb.Chat(
         messages=[_chat_message(shared, message, index) for index, message in enumerate(messages)],
         tools_json=[_json("tools", tool) for tool in tools or ()],
@@ -72,8 +72,37 @@ def chat_request(
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
     )
-    request.chat.CopyFrom(chat)
+    return {"chat": chat, "cache_salt": cache_salt}
+
+
+def prompt_or_chat_fields(shared: SharedImages, prompt: Prompt | Conversation, **chat_options: Any) -> dict[str, Any]:
+    if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+        return chat_fields(shared, prompt, **chat_options)
+    if given := [name for name, value in chat_options.items() if value is not None]:
+        raise ValueError(f"{', '.join(given)} applies to a conversation, not to a prompt.")
+    return prompt_fields(shared, prompt)
+
+
+def generate_request(fields: Mapping[str, Any], params: SamplingParams | None) -> pb.GenerateRequest:
+    return pb.GenerateRequest(**fields, sampling_params=_sampling_params(params), return_prompt_token_ids=True)
+
+
+def score_request(
+    shared: SharedImages, fields: Mapping[str, Any], candidates: Iterable[str | Sequence[int]]
+) -> pb.ScoreRequest:
+    if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
+        raise ValueError(f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}.")
+    request = pb.ScoreRequest(**fields, shared_images=list(shared.files))
+    for index, candidate in enumerate(candidates):
+        if isinstance(candidate, str):
+            request.candidates.add(text=candidate)
+        else:
+            request.candidates.add(token_ids=_token_ids(f"Candidate {index}, which is not text,", candidate))
     return request
+
+
+def candidate_score(score: pb.CandidateScore) -> CandidateScore:
+    return CandidateScore(score.logprob, list(score.token_ids), list(score.token_logprobs))
 
 
 def completion_delta(delta: pb.CompletionDelta) -> CompletionOutput:
@@ -89,10 +118,9 @@ def completion_delta(delta: pb.CompletionDelta) -> CompletionOutput:
     )
 
 
-def _request(params: SamplingParams | None, cache_salt: str | None) -> pb.GenerateRequest:
+def _sampling_params(params: SamplingParams | None) -> pb.SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-    check_cache_salt(cache_salt)
     settings = {
         name: value for name, value in asdict((params or SamplingParams()).clone()).items() if value is not None
     }
@@ -100,8 +128,7 @@ def _request(params: SamplingParams | None, cache_salt: str | None) -> pb.Genera
         settings["seed"] %= 2**64  # as the engine takes it
     for name in settings.keys() & {"max_tokens", "min_tokens", "top_k"}:
         settings[name] = min(settings[name], 2**31 - 1)  # as good as no limit
-    message = pb.SamplingParams(**settings)
-    return pb.GenerateRequest(sampling_params=message, cache_salt=cache_salt, return_prompt_token_ids=True)
+    return pb.SamplingParams(**settings)
 
 
 def _chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessage:
@@ -129,6 +156,10 @@ def _chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessag
 
 def _logprob(entry: pb.Logprob) -> Logprob:
     return Logprob(entry.logprob, entry.rank, entry.decoded_token if entry.HasField("decoded_token") else None)
+
+
+def _token_ids(name: str, given: Any) -> pb.TokenIds:
+    return pb.TokenIds(ids=_unsigned(name, read_token_ids(given, max_tokens=_MAX_UINT32, spare=0, name=name)))
 
 
 def _unsigned(name: str, values: list[int]) -> list[int]:

@@ -44,6 +44,11 @@ class EngineStub:
                 request_serializer=serving_dot_proto_dot_hybridlm__pb2.GenerateGroupRequest.SerializeToString,
                 response_deserializer=serving_dot_proto_dot_hybridlm__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/hybridlm.v1.Engine/Score',
+                request_serializer=serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/hybridlm.v1.Engine/Abort',
                 request_serializer=serving_dot_proto_dot_hybridlm__pb2.AbortRequest.SerializeToString,
@@ -84,8 +89,16 @@ class EngineServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """The log-probability of each candidate after one prompt. Cancelling the call frees the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
-        """Ends requests by id. Their calls end normally, with the finish reason ABORT. An unknown id does nothing.
+        """Ends requests by id. A generating call ends normally, with the finish reason ABORT, and a Score call with the
+        status ABORTED. An unknown id does nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,6 +135,11 @@ def add_EngineServicer_to_server(servicer, server):
                     servicer.GenerateGroup,
                     request_deserializer=serving_dot_proto_dot_hybridlm__pb2.GenerateGroupRequest.FromString,
                     response_serializer=serving_dot_proto_dot_hybridlm__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.FromString,
+                    response_serializer=serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -198,6 +216,33 @@ class Engine:
             '/hybridlm.v1.Engine/GenerateGroup',
             serving_dot_proto_dot_hybridlm__pb2.GenerateGroupRequest.SerializeToString,
             serving_dot_proto_dot_hybridlm__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hybridlm.v1.Engine/Score',
+            serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.SerializeToString,
+            serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,4 +1,4 @@
-"""One generating call, as its handler sees it: the updates that it has yet to send."""
+"""One call, as its handler sees it: the updates that it has yet to send."""
 
 import asyncio
 from collections import deque
@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from grpc import StatusCode
 
 from hybridlm import CompletionOutput
-from hybridlm.request import Request
+from hybridlm.job import Job
 from serving.deltas import join_deltas
 from serving.server.errors import Refusal
 from serving.server.progress import Update
@@ -17,13 +17,13 @@ _MAX_UNREAD_BYTES = 64 << 20
 _DELTA_BYTES, _LOGPROB_BYTES = 400, 130  # about what the Python objects take
 
 
-class Call:
+class Call[J: Job]:
     """The engine never waits for a reader. What a slow one has not read waits here, up to a limit."""
 
-    def __init__(self, request_ids: list[str], abort: Callable[[list[Request]], None]) -> None:
+    def __init__(self, request_ids: list[str], abort: Callable[[list[J]], None]) -> None:
         self.request_ids = request_ids
-        self.requests: list[Request] = []
-        """Empty until all are tokenized. Only their prompts and settings may be read outside the engine's thread."""
+        self.requests: list[J] = []
+        """Empty until all are tokenized. Until one has finished, only its prompt and settings may be read here."""
         self.aborted_early: set[str] = set()
         self.num_unfinished = len(request_ids)
         self.abandoned = False

@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
-from hybridlm.request import Request
+from hybridlm.job import Job
 from hybridlm.request_factory import RequestFactory
 from hybridlm.startup import EngineParts
 from serving.server.call import Call
@@ -28,11 +28,12 @@ _MAX_ID_LENGTH = 256
 _LIGHT_MESSAGE_BYTES = 32 << 10
 
 
-class Submission(NamedTuple):
+class Submission[J: Job](NamedTuple):
     request_id: str
     """Empty to have one made up."""
     num_sequences: int
-    build: Callable[[RequestFactory, str], Request]
+    """The room that it takes in the queue."""
+    build: Callable[[RequestFactory, str], J]
     """Takes the request id. It runs on a tokenizing thread, and raises ValueError for bad input."""
 
 
@@ -41,7 +42,7 @@ class Dispatcher:
         self._event_loop = asyncio.get_running_loop()
         self.engine = EngineThread(start, self._deliver, metrics)
         self._settings = settings
-        self._open: dict[str, tuple[Call, int]] = {}
+        self._open: dict[str, tuple[Call[Any], int]] = {}
         self._num_sequences = 0
         self._draining = False
         self._closed: asyncio.Future[Refusal] = self._event_loop.create_future()
@@ -72,21 +73,21 @@ class Dispatcher:
         return None
 
     @asynccontextmanager
-    async def open(
-        self, submissions: Sequence[Submission], message_bytes: int, *, has_images: bool
-    ) -> AsyncIterator[Call]:
+    async def open[J: Job](
+        self, submissions: Sequence[Submission[J]], message_bytes: int, *, slow_to_build: bool
+    ) -> AsyncIterator[Call[J]]:
         """Queue requests together. Leaving the block, in any way, frees them and their room in the queue.
 
-        Long prompts and images have threads of their own, so no short prompt waits for them.
+        Long messages and those that are `slow_to_build` have threads of their own, so no short prompt waits for them.
         """
         arrived_at = time.monotonic()
-        call = Call([submission.request_id or uuid.uuid4().hex for submission in submissions], self.engine.abort)
+        call = Call[J]([submission.request_id or uuid.uuid4().hex for submission in submissions], self.engine.abort)
         num_sequences = sum(submission.num_sequences for submission in submissions)
         self._check_admission(call.request_ids, num_sequences)
         self._num_sequences += num_sequences
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
-            heavy = has_images or message_bytes > _LIGHT_MESSAGE_BYTES
+            heavy = slow_to_build or message_bytes > _LIGHT_MESSAGE_BYTES
             threads = self._heavy_work if heavy else self._light_work
             build = partial(_build, self.parts.factory, submissions, call)
             call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))
@@ -105,7 +106,7 @@ class Dispatcher:
         """Refuse a call that even an empty queue could not take."""
         if num_sequences > self._capacity:
             raise invalid(
-                f"The call asks for {num_sequences} completions, and the server holds {self._capacity} at most "
+                f"The call needs room for {num_sequences} sequences, and the server holds {self._capacity} at most "
                 "(max_num_seqs and max_num_queued_seqs). Split it, or lower n."
             )
 
@@ -169,7 +170,7 @@ class Dispatcher:
         return work.result()
 
 
-def _build(factory: RequestFactory, submissions: Sequence[Submission], call: Call) -> list[Request]:
+def _build[J: Job](factory: RequestFactory, submissions: Sequence[Submission[J]], call: Call[J]) -> list[J]:
     requests = []
     for index, (submission, request_id) in enumerate(zip(submissions, call.request_ids, strict=True)):
         if call.abandoned:

@@ -1,11 +1,10 @@
 """Our own service, `hybridlm.v1.Engine`."""
 
-import json
+import asyncio
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from grpc.aio import ServicerContext
 
@@ -16,12 +15,10 @@ from hybridlm.request_factory import RequestFactory
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
 from serving.server.dispatcher import Dispatcher, Submission
+from serving.server.engine_prompts import has_images, prompt_arguments
+from serving.server.engine_scores import is_slow_to_build, score_response, score_submission
 from serving.server.errors import invalid
-from serving.server.fields import sampling_params, set_fields, token_ids
-
-type ImageFile = Callable[[pb.Image], bytes]
-
-_MAX_JSON_LENGTH = 1 << 20  # parsing it holds the interpreter's lock
+from serving.server.fields import sampling_params, set_fields
 
 
 class EngineService(EngineServicer):
@@ -42,6 +39,14 @@ class EngineService(EngineServicer):
             raise invalid("The group is empty: it needs at least one request.")
         self._dispatcher.check_fits(len(request.requests))
         await self._generate(list(request.requests), list(request.shared_images), request.ByteSize(), context)
+
+    async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.ScoreResponse:
+        submission = score_submission(request, self._dispatcher.parts.limits.max_model_len)
+        slow = is_slow_to_build(request)
+        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
+            async for _ in call.updates():
+                pass
+            return await asyncio.to_thread(score_response, call.requests[0])
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         self._dispatcher.abort(request.request_ids)
@@ -76,10 +81,10 @@ class EngineService(EngineServicer):
     async def _generate(
         self, messages: list[pb.GenerateRequest], shared_images: list[bytes], size: int, context: ServicerContext
     ) -> None:
-        build = partial(_build, self._dispatcher.parts.limits.max_model_len, partial(_image_file, shared_images))
+        build = partial(_build, self._dispatcher.parts.limits.max_model_len, shared_images)
         submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
         ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
-        async with self._dispatcher.open(submissions, size, has_images=any(map(_has_images, messages))) as call:
+        async with self._dispatcher.open(submissions, size, slow_to_build=any(map(has_images, messages))) as call:
             async for update in call.updates():
                 prompt_ids = call.requests[update.index].prompt.token_ids
                 response = pb.GenerateResponse(
@@ -95,81 +100,16 @@ class EngineService(EngineServicer):
                 await context.write(response)
 
 
-def _has_images(request: pb.GenerateRequest) -> bool:
-    return bool(request.images) or any(part.HasField("image") for each in request.chat.messages for part in each.parts)
-
-
 def _build(
-    max_model_len: int, image_file: ImageFile, message: pb.GenerateRequest, factory: RequestFactory, request_id: str
+    max_model_len: int,
+    shared_images: list[bytes],
+    message: pb.GenerateRequest,
+    factory: RequestFactory,
+    request_id: str,
 ) -> Request:
-    fields = set_fields(message)
     params = sampling_params(set_fields(message.sampling_params))
-    salt = fields.get("cache_salt")
-    if "chat" in fields:
-        if "checkpoint_positions" in fields:
-            raise ValueError("checkpoint_positions is not supported for a chat. Put a marker in a message.")
-        if "images" in fields:
-            raise ValueError("images is not supported for a chat. Put each image in a part of a message.")
-        return factory.from_chat(
-            params=params, request_id=request_id, cache_salt=salt, **_chat(message.chat, image_file)
-        )
-    prompt = {"checkpoint_positions": list(message.checkpoint_positions), "cache_salt": salt}
-    prompt["multi_modal_data"] = {"image": list(map(image_file, message.images))}
-    if "text" in fields:
-        prompt["prompt"] = fields["text"]
-    elif "token_ids" in fields:
-        prompt["prompt_token_ids"] = token_ids(set_fields(message.token_ids).get("ids", ()), max_model_len)
-    else:
-        raise ValueError("The request has no prompt. Set one of text, token_ids and chat.")
-    return factory.from_prompt(prompt, params, request_id)
-
-
-def _chat(chat: pb.Chat, image_file: ImageFile) -> dict[str, Any]:
-    return {
-        "add_generation_prompt": set_fields(chat).get("add_generation_prompt", True),
-        "continue_final_message": chat.continue_final_message,
-        "messages": [_chat_message(message, image_file) for message in chat.messages],
-        "tools": [_json("tools_json", tool) for tool in chat.tools_json],
-        "chat_template_kwargs": _json("chat_template_kwargs_json", chat.chat_template_kwargs_json or "{}"),
-    }
-
-
-def _chat_message(message: pb.ChatMessage, image_file: ImageFile) -> dict[str, Any]:
-    fields = {"content": "", **set_fields(message)}
-    if parts := fields.pop("parts", None):
-        if fields["content"]:
-            raise ValueError("A message has both content and parts. Give one of them.")
-        fields["content"] = [_content_part(part, image_file) for part in parts]
-    fields["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
-    return fields
-
-
-def _content_part(part: pb.ContentPart, image_file: ImageFile) -> dict[str, Any]:
-    if "image" in set_fields(part):
-        return {"type": "image", "image": image_file(part.image)}
-    return {"type": "text", "text": part.text}
-
-
-def _image_file(shared_images: list[bytes], image: pb.Image) -> bytes:
-    if "shared_index" not in set_fields(image):
-        return image.content
-    if image.shared_index >= len(shared_images):
-        raise ValueError(f"shared_index is {image.shared_index}, but the call has {len(shared_images)} shared_images.")
-    return shared_images[image.shared_index]
-
-
-def _tool_call(call: pb.ToolCall) -> dict[str, Any]:
-    function = {"name": set_fields(call).get("name"), "arguments": call.arguments_json}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _json(name: str, text: str) -> Any:
-    if len(text) > _MAX_JSON_LENGTH:
-        raise ValueError(f"{name} is too long: it has over {_MAX_JSON_LENGTH} characters.")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    build: Callable[..., Request] = factory.from_chat if message.HasField("chat") else factory.from_prompt
+    return build(**prompt_arguments(message, shared_images, max_model_len), params=params, request_id=request_id)
 
 
 def _delta_message(delta: CompletionOutput) -> pb.CompletionDelta:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
+from hybridlm.job import Job
 from hybridlm.outputs import Stats
-from hybridlm.request import Request
 from hybridlm.startup import EngineParts
 from serving.server.metrics import RequestMetrics
-from serving.server.progress import Progress, Update
+from serving.server.progress import Progress, Update, progress_of
 
 type Receiver = Callable[[Update], None]
 type Deliveries = list[tuple[Receiver, Update]]
@@ -37,17 +38,17 @@ class EngineThread(threading.Thread):
         self._deliver = deliver
         self._metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._open: dict[Request, tuple[Progress, Receiver]] = {}
-        self._unseated: dict[Request, float] = {}
-        self._changed: dict[Request, None] = {}
+        self._open: dict[Job, tuple[Progress[Any], Receiver]] = {}
+        self._unseated: dict[Job, float] = {}
+        self._changed: dict[Job, None] = {}
         self._busy_since: float | None = None
         self._stats: Stats | None = None
         self._next_stats: Future[None] | None = None
 
-    def submit(self, requests: Sequence[Request], receiver: Receiver, arrived_at: float) -> None:
+    def submit(self, requests: Sequence[Job], receiver: Receiver, arrived_at: float) -> None:
         self._commands.put(partial(self._submit, requests, receiver, arrived_at))
 
-    def abort(self, requests: Sequence[Request]) -> None:
+    def abort(self, requests: Sequence[Job]) -> None:
         self._commands.put(lambda: self.parts.loop.abort(requests))
 
     def call[Result](self, function: Callable[[], Result]) -> Future[Result]:
@@ -101,24 +102,27 @@ class EngineThread(threading.Thread):
         if not self.parts.loop.idle:
             step_at = time.monotonic()
             self.parts.loop.step()
-            for request in [r for r in self._unseated if any(each.sequence.seat for each in r.completions)]:
+            for request in [r for r in self._unseated if any(each.sequence.seat for each in r.strands)]:
                 self._metrics.queue_time.observe(step_at - self._unseated.pop(request))
         self._send_updates()
 
-    def _submit(self, requests: Sequence[Request], receiver: Receiver, arrived_at: float) -> None:
+    def _submit(self, requests: Sequence[Job], receiver: Receiver, arrived_at: float) -> None:
         for index, request in enumerate(requests):
-            self._open[request] = Progress(request, index, arrived_at, self._metrics), receiver
+            self._open[request] = progress_of(request, index, arrived_at, self._metrics), receiver
             self._unseated[request] = arrived_at
-        self.parts.loop.submit(requests, self._note_change)
+            if not request.strands:  # it has no candidates to score, and the loop would never report it
+                self._note_change(request)
+        self.parts.loop.submit([request for request in requests if request.strands], self._note_change)
 
-    def _note_change(self, request: Request) -> None:
+    def _note_change(self, request: Job) -> None:
         self._changed[request] = None
 
     def _send_updates(self) -> None:
         now, deliveries = time.monotonic(), []
         for request in self._changed:
             progress, receiver = self._open[request]
-            deliveries.append((receiver, progress.take_update(now)))
+            if (update := progress.take_update(now)) is not None:
+                deliveries.append((receiver, update))
             if request.finished:
                 del self._open[request]
                 self._unseated.pop(request, None)

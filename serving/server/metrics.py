@@ -50,7 +50,7 @@ class RequestMetrics:
         self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between two tokens of a completion.")
         self.queue_time = seconds("vllm:request_queue_time_seconds", "From a request's arrival to its first step.")
         self.total_time = seconds("vllm:e2e_request_latency_seconds", "From a request's arrival to its end.")
-        self.finished = counter("vllm:request_success", "Completions that ended.", "finished_reason")
+        self.finished = counter("vllm:request_success", "Completions and scoring calls that ended.", "finished_reason")
         self.refused = counter("hybridlm:calls_refused", "Calls that were answered with an error.", "code")
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.").labels(model)
         self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.").labels(model)

@@ -50,7 +50,7 @@ class VllmService(VllmEngineServicer):
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
         has_images = any(map(request.HasField, _IMAGE_FIELDS))
-        async with self._dispatcher.open([submission], request.ByteSize(), has_images=has_images) as call:
+        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=has_images) as call:
             counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
             async for update in call.updates():
                 join_deltas(so_far, update.deltas)

@@ -29,6 +29,7 @@ from tests.vision_checkpoint import IMAGE_PAD, IMAGE_TEXT, write_vision_checkpoi
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_images.npz")
 FORCED = {"temperature": 0, "max_tokens": 1, "logprobs": 0, "logit_bias": {7: 100}}
 ONE_TOKEN = SamplingParams(**FORCED)
+THINKING = {"enable_thinking": True}  # as the chat was recorded
 FILE = file_bytes(photo(64, 96))
 
 
@@ -97,6 +98,8 @@ def test_our_service_takes_every_form_through_the_client(server, tmp_path):
     assert second.num_cached_tokens == len(second.prompt_token_ids) - 1
     assert server.client.stats().images_encoded - before == 3
     assert_recorded("chat", logprob_of(server.client.chat(recorded_chat(), ONE_TOKEN)[0]))
+    assert_recorded("several", server.client.score(image_prompt(token_ids, forms[0]), [[7]])[0].logprob)
+    assert_recorded("chat", server.client.score(recorded_chat(), [[7]], chat_template_kwargs=THINKING)[0].logprob)
     assert server.client.model_info().max_images == 11
 
 

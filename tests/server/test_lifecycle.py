@@ -42,11 +42,15 @@ def test_sigterm_drains_and_the_cache_survives_until_the_engine_dies(launch, tmp
     with ThreadPoolExecutor() as threads, first.holding("step"):
         call = first.engine.Generate(long_request(max_tokens=20))
         over_http = threads.submit(http.completions.create, model="demo", prompt=LISTING + QUESTIONS[2], temperature=0)
-        until(lambda: first.open_requests() == 2)
+        scores = threads.submit(first.client.score, "a", ["b"])
+        until(lambda: first.open_requests() == 3)
         first.terminate()
         until(lambda: first.health() == "NOT_SERVING")
         with status("UNAVAILABLE", "shutting down"):
             first.client.generate("a")
+        with status("UNAVAILABLE", "shutting down"):
+            first.client.score("a", ["b"])
+    assert scores.result()[0].logprob < 0
     assert list(call)[-1].outputs[0].finish_reason == pb.FINISH_REASON_LENGTH
     assert over_http.result().choices[0].text.strip() == "white"
     assert (first.wait(), has_ended(gateway)) == (0, True)
@@ -60,8 +64,11 @@ def test_sigterm_drains_and_the_cache_survives_until_the_engine_dies(launch, tmp
         calls.append(second.vllm.Generate(vllm_engine_pb2.GenerateRequest(text="a")))
         second.switch("hold tokenizing")
         calls.append(second.engine.Generate(pb.GenerateRequest(text="HOLD")))
-        until(lambda: second.open_requests() == len(calls))
+        scoring = second.engine.Score.future(pb.ScoreRequest(text="a", candidates=[{"text": "b"}]))
+        until(lambda: second.open_requests() == len(calls) + 1)
         second.switch("die")
+    with status("INTERNAL", "engine died"):
+        scoring.result()
     for call in calls:
         with status("INTERNAL", "engine died"):
             list(call)
