@@ -9,7 +9,7 @@ from tests.server.support import EXAMPLE, GREEDY, LISTING, MARKER, QUESTIONS, lo
 
 PROMPT = LISTING + QUESTIONS[2]
 CHAT = [{"role": "user", "content": LISTING + "What is the color?"}]
-THOUSAND = [[token, 5] for token in range(1000)]  # each is a sequence
+THOUSAND = [[token % 250, token] for token in range(1000)]  # 250 sequences
 
 
 def request(candidates=([5, 6], [7, 8]), text=PROMPT, **fields):
