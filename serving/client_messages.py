@@ -128,6 +128,14 @@ def _sampling_params(params: SamplingParams | None) -> pb.SamplingParams:
         settings["seed"] %= 2**64  # as the engine takes it
     for name in settings.keys() & {"max_tokens", "min_tokens", "top_k"}:
         settings[name] = min(settings[name], 2**31 - 1)  # as good as no limit
+    if constraint := settings.get("structured_outputs"):
+        choice = constraint["choice"] and pb.Choices(choices=constraint["choice"])
+        settings["structured_outputs"] = pb.StructuredOutputs(
+            json_schema=constraint["json"],
+            json_object=constraint["json_object"],
+            regex=constraint["regex"],
+            choice=choice,
+        )
     return pb.SamplingParams(**settings)
 
 

@@ -18,7 +18,7 @@ from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.engine_prompts import has_images, prompt_arguments
 from serving.server.engine_scores import is_slow_to_build, score_response, score_submission
 from serving.server.errors import invalid
-from serving.server.fields import sampling_params, set_fields
+from serving.server.fields import sampling_params, set_fields, structured_outputs
 
 
 class EngineService(EngineServicer):
@@ -84,7 +84,8 @@ class EngineService(EngineServicer):
         build = partial(_build, self._dispatcher.parts.limits.max_model_len, shared_images)
         submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
         ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
-        async with self._dispatcher.open(submissions, size, slow_to_build=any(map(has_images, messages))) as call:
+        slow = any(has_images(m) or m.sampling_params.HasField("structured_outputs") for m in messages)
+        async with self._dispatcher.open(submissions, size, slow_to_build=slow) as call:
             async for update in call.updates():
                 prompt_ids = call.requests[update.index].prompt.token_ids
                 response = pb.GenerateResponse(
@@ -107,7 +108,10 @@ def _build(
     factory: RequestFactory,
     request_id: str,
 ) -> Request:
-    params = sampling_params(set_fields(message.sampling_params))
+    settings = set_fields(message.sampling_params)
+    if "structured_outputs" in settings:
+        settings["structured_outputs"] = structured_outputs(set_fields(settings["structured_outputs"]))
+    params = sampling_params(settings)
     build: Callable[..., Request] = factory.from_chat if message.HasField("chat") else factory.from_prompt
     return build(**prompt_arguments(message, shared_images, max_model_len), params=params, request_id=request_id)
 

@@ -6,11 +6,13 @@ from typing import Any
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from hybridlm import SamplingParams
+from hybridlm import SamplingParams, StructuredOutputsParams
 
 # The engine's thread looks for each stop string at each token, so many or long ones would slow every stream.
 _MAX_STOP_STRINGS = 64
 _MAX_STOP_LENGTH = 1024
+
+CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice")
 
 
 def set_fields(message: Message, supported: Collection[str] | None = None) -> dict[str, Any]:
@@ -32,6 +34,16 @@ def sampling_params(fields: Mapping[str, Any]) -> SamplingParams:
     lists = {"stop": list(stop), "stop_token_ids": list(set(fields.get("stop_token_ids", ())))}
     settings: dict[str, Any] = {"max_tokens": None, **fields, **lists}
     return SamplingParams(**settings)
+
+
+def structured_outputs(fields: Mapping[str, Any]) -> StructuredOutputsParams:
+    """From those of `CONSTRAINT_FIELDS` that are set, which both protocols have."""
+    return StructuredOutputsParams(
+        json=fields.get("json_schema"),
+        json_object=fields.get("json_object"),
+        regex=fields.get("regex"),
+        choice=list(set_fields(fields["choice"]).get("choices", ())) if "choice" in fields else None,
+    )
 
 
 def token_ids(ids: Any, max_model_len: int) -> list[int]:

@@ -6,7 +6,7 @@ import io
 import time
 import zipfile
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from grpc import StatusCode
@@ -21,7 +21,8 @@ from hybridlm.request_factory import RequestFactory
 from serving.deltas import join_deltas
 from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.errors import Refusal
-from serving.server.fields import sampling_params, set_fields, token_ids
+from serving.server.fields import CONSTRAINT_FIELDS, sampling_params, set_fields, structured_outputs, token_ids
+from serving.server.open_thought import OpenThought
 from serving.server.vllm_images import images_of
 
 # Lists of what we support, so that a field which a later release of the protocol adds is refused too.
@@ -31,9 +32,11 @@ _SAMPLING_FIELDS = (
     *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids", "ignore_eos"),
     *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
+    *(*CONSTRAINT_FIELDS, "grammar_from_first_token"),
 )
 _TOKENIZER_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
 _CHUNK_BYTES = 1 << 20
+_FAILED = "The model's logits for this request are not finite, or its constraint could not be followed."
 
 
 class VllmService(VllmEngineServicer):
@@ -45,19 +48,23 @@ class VllmService(VllmEngineServicer):
         self._started_at = time.monotonic()
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        build = partial(_build, self._dispatcher.parts.limits.max_model_len, request)
+        thought = self._thought_to_close(request)
+        build = partial(_build, self._dispatcher.parts.limits.max_model_len, request, thought)
         submission = Submission(request.request_id, request.sampling_params.n or 1, build)
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
-        has_images = any(map(request.HasField, _IMAGE_FIELDS))
-        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=has_images) as call:
+        slow = any(map(request.HasField, _IMAGE_FIELDS)) or request.sampling_params.HasField("constraint")
+        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
             counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
             async for update in call.updates():
-                join_deltas(so_far, update.deltas)
+                deltas = [
+                    d if thought is None or d.index in so_far else thought.led_by_end_tag(d) for d in update.deltas
+                ]
+                join_deltas(so_far, deltas)
                 counts["cached_tokens"] = update.num_cached_tokens
-                for delta in update.deltas:
+                for delta in deltas:
                     if delta.finish_reason == "error":  # a gateway would show the broken answer as a good one
-                        raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
+                        raise Refusal(StatusCode.INTERNAL, _FAILED)
                     if request.stream and delta.token_ids:
                         await context.write(pb.GenerateResponse(chunk=_chunk(delta, num_top, counts)))
                     if request.stream and delta.finish_reason is not None:
@@ -146,26 +153,43 @@ class VllmService(VllmEngineServicer):
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
             await context.write(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest))
 
+    @cached_property
+    def _open_thought(self) -> OpenThought | None:
+        return OpenThought.of_template(self._dispatcher.parts.rules.tokenizer)
 
-def _build(max_model_len: int, message: pb.GenerateRequest, factory: RequestFactory, request_id: str) -> Request:
+    def _thought_to_close(self, request: pb.GenerateRequest) -> OpenThought | None:
+        """`grammar_from_first_token` says that the constraint was written for the prompt as it is."""
+        params = request.sampling_params
+        if not params.HasField("constraint") or params.grammar_from_first_token:
+            return None
+        thought = self._open_thought
+        return thought if thought is not None and thought.is_open_in(request.tokenized.input_ids) else None
+
+
+def _build(
+    max_model_len: int,
+    message: pb.GenerateRequest,
+    thought: OpenThought | None,
+    factory: RequestFactory,
+    request_id: str,
+) -> Request:
     fields = set_fields(message, (*_REQUEST_FIELDS, *_IMAGE_FIELDS))
     if message.data_parallel_rank:
         raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
-    if constraint := message.sampling_params.WhichOneof("constraint"):
-        raise ValueError(
-            f"Structured outputs ({constraint}) are not supported. Through a gateway, response_format and a "
-            "tool_choice that forces a call ask for them."
-        )
     # proto3 leaves a zero out, so a zero top_p, repetition_penalty or n gets its default.
     settings = {"skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
     settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids
+    settings.pop("grammar_from_first_token", None)  # every constraint starts there
+    if constraint := {name: settings.pop(name) for name in CONSTRAINT_FIELDS if name in settings}:
+        settings["structured_outputs"] = structured_outputs(constraint)
     params = sampling_params(settings)
     prompt: dict[str, object] = {"multi_modal_data": {"image": images_of(message)}}
     if "text" in fields:
         prompt["prompt"] = fields["text"]
     elif "tokenized" in fields:
         ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
-        prompt["prompt_token_ids"] = token_ids(ids, max_model_len)
+        ids = token_ids(ids, max_model_len)
+        prompt["prompt_token_ids"] = ids if thought is None else thought.closed(ids)
     else:
         raise ValueError("The request has no prompt. Set tokenized or text.")
     return factory.from_prompt(prompt, params, request_id)

@@ -27,6 +27,12 @@ EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
 LISTING, QUESTIONS, ANSWERS = EXAMPLE["listing"], EXAMPLE["questions"], EXAMPLE["answers"]
 MARKER = "<|mamba_checkpoint|>"
 GREEDY = SamplingParams(temperature=0, max_tokens=16)
+COLOR_SCHEMA = {
+    "type": "object",
+    "properties": {"color": {"enum": ["red", "white"]}},
+    "required": ["color"],
+    "additionalProperties": False,
+}
 # The same in every engine here, so that they share compiled programs.
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "kv_cache_tokens": 16384, "num_snapshot_slots": 64}
 LIMIT_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]

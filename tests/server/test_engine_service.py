@@ -7,10 +7,21 @@ import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from hybridlm import SamplingParams
+from hybridlm import SamplingParams, StructuredOutputsParams
 from hybridlm.outputs import Stats
 from serving.proto import hybridlm_pb2 as pb
-from tests.server.support import ANSWERS, EXAMPLE, GREEDY, LISTING, MARKER, QUESTIONS, long_request, status, until
+from tests.server.support import (
+    ANSWERS,
+    COLOR_SCHEMA,
+    EXAMPLE,
+    GREEDY,
+    LISTING,
+    MARKER,
+    QUESTIONS,
+    long_request,
+    status,
+    until,
+)
 
 USER = {"role": "user", "content": LISTING + "What is the color?"}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -31,7 +42,7 @@ def assert_same(served, local):
 
 
 def test_the_protocol_has_every_setting_and_statistic():
-    unsupported = {"prompt_logprobs", "structured_outputs"}
+    unsupported = {"prompt_logprobs"}
     assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == {f.name for f in fields(SamplingParams)} - unsupported
     assert set(pb.Stats.DESCRIPTOR.fields_by_name) == {f.name for f in fields(Stats)}
 
@@ -69,6 +80,15 @@ def test_a_chat_with_tools_gets_what_it_gets_in_process(server, llm):
     begun = [USER, {"role": "assistant", "content": "wh"}]
     options = {"add_generation_prompt": False, "continue_final_message": True}
     assert_same(server.client.chat(begun, GREEDY, **options)[0], llm.chat(begun, GREEDY, use_tqdm=False, **options)[0])
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"json": COLOR_SCHEMA}, {"json_object": True}, {"regex": r"\d{3}"}, {"regex": ""}, {"choice": ["a", "é"]}],
+)
+def test_a_constrained_chat_gets_what_it_gets_in_process(server, llm, constraint):
+    params = SamplingParams(seed=1, n=2, structured_outputs=StructuredOutputsParams(**constraint))
+    assert_same(server.client.chat([USER], params)[0], llm.chat([USER], params, use_tqdm=False)[0])
 
 
 def test_a_group_computes_its_listing_once(server):
@@ -152,6 +172,11 @@ def test_threads_share_a_client(server):
         ({"text": "a", "sampling_params": {"logprobs": 21}}, "max_logprobs"),
         ({"text": "a", "sampling_params": {"stop": ["x"] * 65}}, "at most 64"),
         ({"text": "a", "sampling_params": {"stop_token_ids": [1] * 5_000_000}}, "stop_token_ids .* too long"),
+        ({"text": "a", "sampling_params": {"structured_outputs": {}}}, "exactly one"),
+        ({"text": "a", "sampling_params": {"structured_outputs": {"choice": {}}}}, "one or more strings"),
+        ({"text": "a", "sampling_params": {"structured_outputs": {"json_schema": "{"}}}, "not valid JSON"),
+        ({"text": "a", "sampling_params": {"structured_outputs": {"regex": "("}}}, "regular expression is invalid"),
+        ({"text": "a", "sampling_params": {"structured_outputs": {"regex": "a"}, "stop": ["a"]}}, "stop strings"),
         ({"chat": {"messages": [{}] * 300_000}}, "over 262144 fields, such as messages of Chat"),
         ({"chat": {"messages": [USER], "tools_json": [" " * 2_000_000]}}, "tools_json is too long"),
         ({"chat": {}}, "empty"),

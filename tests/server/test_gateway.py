@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from hybridlm import SamplingParams
-from tests.server.support import ANSWERS, EXAMPLE, LISTING, MARKER, QUESTIONS, fetch, until
+from tests.server.support import ANSWERS, COLOR_SCHEMA, EXAMPLE, LISTING, MARKER, QUESTIONS, fetch, until
 
 ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]
 NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
@@ -20,9 +20,22 @@ def connect(url):
     return openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
 
 
-def chat(client, messages, **settings):
+def chat(client, messages, temperature=0, **settings):
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    return client.chat.completions.create(model="shop", messages=messages, temperature=0, **settings)
+    return client.chat.completions.create(model="shop", messages=messages, temperature=temperature, **settings)
+
+
+def final_choices(client, stream, question, **settings):
+    settings = {"temperature": 0, **settings}
+    if not stream:
+        return chat(client, question, **settings).choices
+    messages = [{"role": "user", "content": question}]
+    with client.chat.completions.stream(model="shop", messages=messages, **settings) as events:
+        return events.until_done().current_completion_snapshot.choices
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 def cached(response):
@@ -77,11 +90,7 @@ def test_choices_keep_their_order_whichever_ends_first(client, llm):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_loop(client, stream):
     messages, options = [{"role": "user", "content": EXAMPLE["tool_question"]}], {"tools": [EXAMPLE["tool"]]}
-    if stream:
-        with client.chat.completions.stream(model="shop", messages=messages, temperature=0, **options) as events:
-            [choice] = events.get_final_completion().choices
-    else:
-        [choice] = chat(client, messages, **options).choices
+    [choice] = final_choices(client, stream, EXAMPLE["tool_question"], **options)
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "check_stock")
     assert json.loads(call.function.arguments) == {"product": "desk"}
@@ -93,6 +102,39 @@ def test_a_tool_loop(client, stream):
     reply = chat(client, messages, **options)
     assert reply.choices[0].message.content.strip() == "Yes, it is in stock."
     assert cached(reply) > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("options", [{}, NO_THINKING])
+def test_a_response_format_gives_json_as_content(client, stream, options):
+    choices = final_choices(
+        client, stream, LISTING + ASKED[2], response_format=schema_format(COLOR_SCHEMA), n=2, **options
+    )
+    assert [choice.finish_reason for choice in choices] == ["stop", "stop"]
+    for message in (choice.message for choice in choices):
+        assert json.loads(message.content) in ({"color": "red"}, {"color": "white"})
+        assert not getattr(message, "reasoning_content", None)
+    [choice] = final_choices(client, stream, "a", response_format={"type": "json_object"}, max_tokens=3, **options)
+    assert choice.message.content.startswith("{")  # the demo model knows no JSON, and would never end it
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tool_choice": {"type": "function", "function": {"name": "paint"}}},
+        {"tool_choice": "required", "temperature": 2, "seed": 16},  # with most seeds, the demo model adds keys for ever
+    ],
+)
+def test_a_forced_tool_call(client, stream, settings):
+    tools = [{"type": "function", "function": {"name": "paint", "parameters": COLOR_SCHEMA}}]
+    [choice] = final_choices(client, stream, ASKED[2], tools=tools, max_tokens=60, **settings)
+    function = choice.message.tool_calls[0].function
+    assert (choice.finish_reason, function.name, list(json.loads(function.arguments))) == (
+        "tool_calls",
+        "paint",
+        ["color"],
+    )
 
 
 def test_a_marker_hits_and_stays_unseen(client, llm):
@@ -116,8 +158,14 @@ def test_a_second_turn_hits(client, llm, options):
 def test_bad_input_is_a_400_with_the_cause(client):
     with pytest.raises(openai.BadRequestError, match="4096"):
         chat(client, "word " * 5000)
-    with pytest.raises(openai.BadRequestError, match="not supported"):
-        chat(client, "a", response_format={"type": "json_object"})
+    for settings, cause in [
+        ({"response_format": schema_format({"type": "nonesuch"})}, "Invalid type: nonesuch"),
+        ({"response_format": schema_format({"type": "array", "uniqueItems": True}), "stream": True}, "uniqueItems"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop strings"),
+        ({"extra_body": {"ebnf": 'root ::= "a"'}}, "grammar of SamplingParams is not supported"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            chat(client, "a", **settings)
 
 
 def test_a_closed_stream_frees_its_request(server, client):

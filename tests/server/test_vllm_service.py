@@ -1,13 +1,16 @@
+import copy
 import hashlib
 import io
+import json
 import zipfile
 
 import pytest
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
-from hybridlm import SamplingParams
-from tests.server.support import LISTING, MARKER, QUESTIONS, status
+from hybridlm import SamplingParams, StructuredOutputsParams
+from serving.server.open_thought import OpenThought
+from tests.server.support import COLOR_SCHEMA, LISTING, MARKER, QUESTIONS, status
 
 PROMPT = LISTING + QUESTIONS[2]
 
@@ -57,6 +60,56 @@ def test_a_marker_in_token_ids_hits_until_a_flush(server, llm):
     assert cached(QUESTIONS[1]) == 0
 
 
+@pytest.mark.parametrize(
+    ("constraint", "start"),
+    [
+        ({"json_schema": json.dumps(COLOR_SCHEMA)}, '{"color":"'),
+        ({"json_object": True}, "{"),
+        ({"regex": "x{3}"}, "xxx"),
+        ({"choice": {"choices": ["yes", "yet"]}}, "ye"),
+    ],
+)
+def test_each_constraint_holds(server, llm, constraint, start):
+    [response] = generate(server, {"max_tokens": 12, **constraint}, text=PROMPT)
+    assert llm.get_tokenizer().decode(list(response.complete.output_ids)).startswith(start)
+
+
+def test_a_constrained_chat_runs_with_thinking_off_and_says_so(server, llm):
+    def answer(ids, **settings):
+        params = {"temperature": 0, "regex": "white|red", "logprobs": 0, **settings}
+        [response] = generate(server, params, tokenized={"input_ids": ids})
+        whole = response.complete
+        return whole.prompt_tokens, tokenizer.decode(list(whole.output_ids)), sum(whole.output_logprobs.token_logprobs)
+
+    tokenizer, messages = llm.get_tokenizer(), [{"role": "user", "content": LISTING + "What is the color?"}]
+    params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(regex="white|red"))
+    [local] = llm.chat(messages, params, use_tqdm=False)
+    closed, logprob = local.prompt_token_ids, pytest.approx(local.outputs[0].cumulative_logprob, abs=1e-3)
+    opened = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert answer(opened) == (len(closed), "</think>white", logprob)
+    assert answer(closed) == (len(closed), "white", logprob)
+    count, text, _ = answer(opened, grammar_from_first_token=True)
+    assert (count, text in ("white", "red")) == (len(opened), True)
+
+
+@pytest.mark.parametrize(
+    ("on", "off", "tag"),
+    [
+        ("<think>\n", "<think></think>", "</think>"),
+        ("<think>\n", "<think>\n", None),
+        ("", "<think>\n\n</think>\n\n", None),
+        ("{{ 1 / 0 }}", "", None),
+    ],
+)
+def test_only_a_thought_that_the_template_can_close_is_closed(llm, on, off, tag):
+    tokenizer = copy.copy(llm.get_tokenizer())
+    tokenizer.chat_template = (
+        "Q{% if add_generation_prompt %}A{% if enable_thinking %}" + on + "{% else %}" + off + "{% endif %}{% endif %}"
+    )
+    thought = OpenThought.of_template(tokenizer)
+    assert (thought and tokenizer.decode(thought.end_tag)) == tag
+
+
 def test_abort_and_load(server):
     call = server.vllm.Generate(
         pb.GenerateRequest(request_id="a", text=PROMPT, sampling_params={"ignore_eos": True}, stream=True)
@@ -73,13 +126,8 @@ def test_abort_and_load(server):
     [
         ("prompt_logprobs", 0),
         ("truncate_prompt_tokens", 5),
-        ("grammar_from_first_token", True),
-        ("json_schema", "{}"),
-        ("regex", "a"),
         ("grammar", "a"),
         ("structural_tag", "a"),
-        ("json_object", True),
-        ("choice", {"choices": ["a"]}),
         ("logprobs", -1),
         ("kv_transfer_params", {"remote_port": 1}),
         ("kv_transfer_params_json", "{}"),
