@@ -1,8 +1,9 @@
-"""`generate` and `chat` take one input or many, and one `SamplingParams` or one for each."""
+"""`generate` and `chat` take one input or many, and one `SamplingParams` or one for each. `score` takes many."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from hybridlm.inputs.errors import describe
 from hybridlm.sampling_params import SamplingParams
 
 type Conversation = Sequence[Mapping[str, Any]]
@@ -17,6 +18,12 @@ def as_prompts(prompts: Any) -> list[Any]:
 def as_conversations(messages: Any) -> list[Any]:
     is_many = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
     return list(messages) if is_many else [messages]
+
+
+def as_candidates(candidates: Any) -> Iterable[Any]:
+    if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
+        raise ValueError(f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}.")
+    return candidates
 
 
 def build_each[Built](inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Built]) -> list[Built]:

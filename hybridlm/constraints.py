@@ -1,6 +1,7 @@
 """Which tokens may come next in a structured output, by llguidance."""
 
 import json
+import re
 import threading
 from functools import lru_cache
 from typing import NamedTuple
@@ -116,7 +117,7 @@ def _as_lark(params: StructuredOutputsParams) -> tuple[str, str]:
     if params.regex is not None:
         return "regular expression", f"start: /{regex_to_lark(params.regex, 'd') or '(?:)'}/"
     if params.choice is not None:
-        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
+        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice).replace("\x7f", r"\u007f")
         return "list of choices", f"start: CHOICE\nCHOICE: {choices}"
     schema = json.loads(str(params.json)) if params.json else {"type": "object"}
     # Free white space could go on for ever. The schema's own options go too, as some of them let invalid JSON out.
@@ -125,5 +126,9 @@ def _as_lark(params: StructuredOutputsParams) -> tuple[str, str]:
 
 
 def _shortened(reason: str) -> str:
-    reason = " ".join(reason.replace("<non-verbose/>", "").split())
+    """Without the listing of our own rules, and the place in them."""
+    reason = re.sub(
+        r"^(at )?\d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'.*", "", reason, flags=re.S
+    )
+    reason = " ".join(reason.replace("NoExtensionBias", "nothing matches it").split())
     return reason if len(reason) <= _MAX_REASON_LENGTH else f"{reason[:200]} ... {reason[-200:]}"

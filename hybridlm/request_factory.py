@@ -2,12 +2,12 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping
 from typing import Any
 
+from hybridlm.batch_arguments import as_candidates
 from hybridlm.constraints import GrammarCompiler
 from hybridlm.inputs import Prompt, PromptEncoder, TokenizedPrompt
-from hybridlm.inputs.errors import describe
 from hybridlm.request import Request, RequestRules
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.scoring import ScoreRequest
@@ -62,12 +62,8 @@ class RequestFactory:
         return Request(self._id(request_id), text, prompt, params, seed, self._rules, grammar)
 
     def _build_score(self, request_id: str | None, prompt: TokenizedPrompt, candidates: Any) -> ScoreRequest:
-        if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
-            raise ValueError(
-                f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}."
-            )
         room, encoded = self._rules.max_model_len - len(prompt.token_ids), []
-        for index, candidate in enumerate(candidates):
+        for index, candidate in enumerate(as_candidates(candidates)):
             try:
                 encoded.append(self._encoder.encode_candidate(candidate, room))
             except ValueError as error:

@@ -1,14 +1,13 @@
 """The client's side of `hybridlm.v1`: from `LLM`'s arguments to messages, and back to its results."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from hybridlm import CandidateScore, CompletionOutput, SamplingParams
-from hybridlm.batch_arguments import Conversation
+from hybridlm.batch_arguments import Conversation, as_candidates
 from hybridlm.inputs import Prompt
-from hybridlm.inputs.errors import describe
 from hybridlm.inputs.images.photos import as_file
 from hybridlm.inputs.messages import prepare_message, take_images
 from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
@@ -90,10 +89,8 @@ def generate_request(fields: Mapping[str, Any], params: SamplingParams | None) -
 def score_request(
     shared: SharedImages, fields: Mapping[str, Any], candidates: Iterable[str | Sequence[int]]
 ) -> pb.ScoreRequest:
-    if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
-        raise ValueError(f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}.")
     request = pb.ScoreRequest(**fields, shared_images=list(shared.files))
-    for index, candidate in enumerate(candidates):
+    for index, candidate in enumerate(as_candidates(candidates)):
         if isinstance(candidate, str):
             request.candidates.add(text=candidate)
         else:

@@ -30,7 +30,7 @@ SCHEMA = {
     "x-guidance": {"whitespace_flexible": True, "whitespace_pattern": " +"},
 }
 REGEX = r"\d{3}-(é|[A-Z]+)\n?"
-CHOICES = ["yes", "yes, really", 'a "b" \\ /c/', "", "二\n🙂", "<think>", "<|im_end|>", "a|b.*", "e\u0301"]
+CHOICES = ["yes", "yes, really", 'a "b" \\ /c/', "", "二\n🙂", "<think>", "<|im_end|>", "a|b.*", "e\u0301", "\x00\x7f"]
 
 
 @pytest.fixture(scope="module")
@@ -155,12 +155,13 @@ def test_an_answer_that_llguidance_gives_up_on_ends_alone(llm, monkeypatch, capl
         ({"json": "{"}, "not valid JSON"),
         ({"json": {"const": {1}}}, "not valid JSON"),
         ({"json": "[]"}, "must be a JSON schema"),
-        ({"json": {"type": "text"}}, "JSON schema is invalid or not supported.*text"),
+        ({"json": {"type": "text"}}, "JSON schema is invalid or not supported: [^%]*Invalid type: text$"),
         ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"type": "string", "format": "colour"}}, "colour"),
         ({"json": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"regex": "(a"}, "regular expression is invalid.*unclosed"),
+        ({"regex": r"[^\s\S]"}, "nothing matches it"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": "a" * (2**20 + 1)}, "regex is too long"),
         ({"regex": "\ud800"}, "regex"),

@@ -42,7 +42,7 @@ def test_with_room_it_is_one_step_and_no_last_token_runs(prompt_length):
 
 
 def test_a_second_call_hits_the_prompt_but_skips_no_query():
-    sim = Simulation(boundaries=True, interval=2, snapshots=100)
+    sim = Simulation(boundaries=True, interval=50, snapshots=100)
     prompt, candidates = tokens(100, 50), phrases(5, seed=3)
     first = score(sim, prompt, candidates)
     assert score(sim, prompt, candidates) == first - 99
