@@ -299,7 +299,7 @@ def test_a_bad_line_is_an_error_row_and_the_rest_go_on(job, monkeypatch):
         (chat("strict", tools=[strict]), "strict"),
         (chat("both", tools=[EXAMPLE["tool"]], response_format={"type": "json_object"}), "tools"),
         (chat("messages", messages=[5]), "messages[0]"),
-        (chat("image", [image_part(data_url(file_bytes(photo(8, 8))))]), "image"),
+        (chat("image", [image_part(data_url(file_bytes(photo(8, 8))))]), "no vision tower"),
     ]
     bad += [(line, line["custom_id"], "invalid_request", message) for line, message in refused]
     job.write([*(line for line, *_ in bad), "", completion("good")])
