@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hybridlm.inputs import Tokenizer
 from hybridlm.runner.sampler import mask_words
+from hybridlm.schema_guards import guard
 from hybridlm.structured_outputs import StructuredOutputsParams
 
 _CACHED_GRAMMARS = 128
@@ -120,13 +121,13 @@ def _as_lark(params: StructuredOutputsParams) -> tuple[str, str]:
         choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice).replace("\x7f", r"\u007f")
         return "list of choices", f"start: CHOICE\nCHOICE: {choices}"
     schema = json.loads(str(params.json)) if params.json else {"type": "object"}
-    # Free white space could go on for ever. The schema's own options go too, as some of them let invalid JSON out.
-    schema["x-guidance"] = {"whitespace_flexible": False}
-    return "JSON schema", f"start: %json {json.dumps(schema)}"
+    return "JSON schema", f"start: %json {json.dumps(guard(schema))}"
 
 
 def _shortened(reason: str) -> str:
     """Without the listing of our own rules, and the place in them."""
+    if reason.startswith("panic"):
+        return "it is too large or too complex for llguidance"
     reason = re.sub(
         r"^(at )?\d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'.*", "", reason, flags=re.S
     )

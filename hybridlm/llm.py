@@ -100,8 +100,7 @@ class LLM:
             request = self._factory.score_chat(prompt, candidates, **options)
         else:
             request = self._factory.score_prompt(cast(Prompt, prompt), candidates)
-        if request.strands:
-            self._finish([request], use_tqdm=False)
+        self._finish([request], use_tqdm=False)
         return request.scores()
 
     def stats(self) -> Stats:
@@ -163,6 +162,8 @@ class LLM:
 def _chat_options(prompt: object, tools: object, chat_template_kwargs: object) -> dict[str, Any]:
     """Empty if `prompt` is no conversation."""
     if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+        if prompt and isinstance(prompt[0], str | int):
+            raise ValueError("Give one prompt or one list of messages. Token ids go in {'prompt_token_ids': [...]}.")
         return {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
     if tools is not None or chat_template_kwargs is not None:
         raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")

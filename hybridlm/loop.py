@@ -58,6 +58,8 @@ class Loop:
             for request in requests:
                 if listener is not None:
                     self._listeners[request] = listener
+                if request.finished:  # it has no candidates to score
+                    self._report(request)
                 for strand in request.strands:
                     strand.job = request
                     self._strands[strand.sequence] = strand
@@ -136,7 +138,7 @@ class Loop:
                 yield
                 while self._abandoned and self._busy == 1:
                     for strand in self._abandoned.pop().strands:
-                        if strand.finish_reason is None:
+                        if strand.sequence in self._strands:  # neither finished nor, after a Ctrl-C, never submitted
                             strand.finish("abort")
                             self._retire(strand)
             except BaseException:

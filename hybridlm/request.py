@@ -109,7 +109,8 @@ class Completion(Strand):
 
         constraint = self.constraint
         is_end_token = token in self.sampling.end_token_ids if constraint is None else constraint.ends_with(token)
-        if self._detokenizer is not None and (params.include_stop_str_in_output or not is_end_token):
+        shows_end_token = params.include_stop_str_in_output and constraint is None
+        if self._detokenizer is not None and (shows_end_token or not is_end_token):
             may_stop = len(tokens) - self.sampling.num_prompt_tokens > params.min_tokens
             self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
         if is_end_token and token in (params.stop_token_ids or ()):

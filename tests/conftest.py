@@ -1,5 +1,8 @@
 import os
 import shutil
+import signal
+
+import pytest
 
 # Set before JAX starts. Without a driver, the CUDA plugin that the compile checks need would print a traceback.
 if not shutil.which("nvidia-smi"):
@@ -10,3 +13,11 @@ if not shutil.which("nvidia-smi"):
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # On a GPU, several engines and test processes share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background inherits SIGINT as ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -481,6 +481,7 @@ def test_after_a_kill_the_same_command_resumes(job):
     assert job.choices() == expected and "has 5 of 20 rows" in job.err
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("fault", ["Ctrl-C", "device", "full disk", "edit"])
 def test_a_run_that_is_stopped_leaves_whole_rows_and_resumes(job, engine, monkeypatch, fault):
     job.write(sampled(30))

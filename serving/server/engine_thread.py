@@ -110,9 +110,7 @@ class EngineThread(threading.Thread):
         for index, request in enumerate(requests):
             self._open[request] = progress_of(request, index, arrived_at, self._metrics), receiver
             self._unseated[request] = arrived_at
-            if not request.strands:  # it has no candidates to score, and the loop would never report it
-                self._note_change(request)
-        self.parts.loop.submit([request for request in requests if request.strands], self._note_change)
+        self.parts.loop.submit(requests, self._note_change)
 
     def _note_change(self, request: Job) -> None:
         self._changed[request] = None

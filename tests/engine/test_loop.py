@@ -76,14 +76,6 @@ def test_a_stream_may_be_closed_in_the_middle_of_a_step(llm, oracle, monkeypatch
     assert_nothing_is_held(llm)
 
 
-@pytest.fixture
-def interruptible():
-    """A process that a shell starts in the background inherits SIGINT as ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_aborts_the_call_and_keeps_the_engine_and_its_cache(llm, oracle, monkeypatch):
     generate(llm, [prompt(tokens(50, 1), 40)])
@@ -97,6 +89,17 @@ def test_ctrl_c_aborts_the_call_and_keeps_the_engine_and_its_cache(llm, oracle, 
     assert cached(results) == [40]
     oracle.assert_right([*results, drain(llm)["bystander"]])
     assert_nothing_is_held(llm)
+
+
+def test_ctrl_c_before_a_call_is_submitted_harms_no_other(llm, oracle, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    llm.engine.add_request("bystander", prompt(tokens(9, 3)), greedy())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._loop, "submit", interrupted)
+        generate(llm, [tokens(9, 2)])
+    oracle.assert_right([drain(llm)["bystander"]])
 
 
 def test_a_failed_step_ends_the_open_requests_and_the_engine_goes_on(llm, oracle, monkeypatch):

@@ -72,7 +72,9 @@ def test_the_repetition_penalty_covers_prompt_and_output_and_both_signs(logits, 
     state = sampler.set_row(sampler.empty_state(1, 4), 0, *sampling.tables([0, 1], 4))
     inputs = table.gather(np.zeros(1, np.int32), np.zeros(1, np.int32))
     for token in expected:
-        samples, state = jax.jit(sampler.sample, static_argnums=3)(np.float32([logits]), state, inputs, 1)
+        samples, state = jax.jit(sampler.sample, static_argnums=4)(
+            np.float32([logits]), state, inputs, np.uint32([[0]]), 1
+        )
         assert samples.tokens.tolist() == [token]
 
 

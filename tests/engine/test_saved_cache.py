@@ -125,7 +125,7 @@ def test_an_empty_cache_replaces_an_earlier_save(llm, tmp_path):
 
 
 def test_a_save_that_fails_leaves_the_earlier_one_and_the_engine(llm, tmp_path, monkeypatch):
-    def fail(_):
+    def fail(*_):
         raise OSError("No space left on device")
 
     folder = shutil.copytree(VERSION_1, tmp_path / "cache")

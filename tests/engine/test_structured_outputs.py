@@ -105,6 +105,8 @@ def test_where_an_open_ended_form_stops(llm):
         (output,) = answers(llm, constrained(1, 9, regex="[0-9]{2,}", logit_bias={END_OF_TEXT: 100}, **settings))
         return len(output.token_ids), output.finish_reason
 
+    shown = {"include_stop_str_in_output": True, "skip_special_tokens": False, "logit_bias": {END_OF_TEXT: 100}}
+    assert answers(llm, constrained(1, regex="[0-9]+", **shown))[0].text.isdecimal()
     assert stop()[0] <= 3
     assert stop(min_tokens=5) == (6, "stop")
     assert stop(ignore_eos=True) == (9, "length")
