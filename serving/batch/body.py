@@ -82,7 +82,7 @@ class Reading:
 def read_fields(is_chat: bool, fields: dict[str, Any]) -> Body:
     known = _CHAT_FIELDS if is_chat else _COMPLETION_FIELDS
     for name, value in fields.items():
-        if name == "reasoning_effort" and (name not in _NEUTRAL or value != _NEUTRAL[name]):
+        if name == "reasoning_effort":
             raise ValueError("reasoning_effort is not supported. Set enable_thinking in chat_template_kwargs.")
         if name not in known and (name not in _NEUTRAL or value != _NEUTRAL[name]):
             raise unsupported("chat field" if is_chat else "completions field", name[:100], known)
