@@ -1,19 +1,24 @@
-"""Which tokens may come next in a structured output, by llguidance."""
+"""Which tokens may come next in a structured output, by llguidance.
+
+It is imported at the first constraint, so that the engine runs from a source tree on a machine that lacks it.
+"""
 
 import json
 import re
 import threading
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from numpy.typing import NDArray
 
 from hybridlm.inputs import Tokenizer
 from hybridlm.runner.sampler import mask_words
 from hybridlm.schema_guards import guard
 from hybridlm.structured_outputs import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 128
 _MAX_REASON_LENGTH = 400
@@ -26,7 +31,7 @@ class ConstraintError(Exception):
 
 
 class Grammar(NamedTuple):
-    start: LLMatcher
+    start: "LLMatcher"
     """Never advanced: each answer takes a copy."""
     eos_token_ids: frozenset[int]
     vocab_size: int
@@ -47,6 +52,8 @@ class GrammarCompiler:
         return self._compile(*_as_lark(params))
 
     def _compile_anew(self, kind: str, rules: str) -> Grammar:
+        from llguidance import LLMatcher, LLParserLimits
+
         vocabulary = self._index_vocabulary()
         source = LLMatcher.grammar_from_lark(f"{_NO_FORCING}\n{rules}")
         start = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -56,12 +63,12 @@ class GrammarCompiler:
             raise ValueError(f"The {kind} is invalid or not supported: {_shortened(reason)}")
         return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size)
 
-    def _index_vocabulary(self) -> LLTokenizer:
+    def _index_vocabulary(self) -> "LLTokenizer":
         if self._tokenizer is None:
             raise ValueError("structured_outputs needs a tokenizer, and the model's folder has none.")
         with self._lock:
             if self._vocabulary is None:
-                from llguidance.hf import from_tokenizer  # it imports transformers
+                from llguidance.hf import from_tokenizer
 
                 size = max(self._vocab_size, len(self._tokenizer))
                 self._vocabulary = from_tokenizer(self._tokenizer, size, sorted(self._eos_token_ids) or None)
@@ -116,6 +123,8 @@ class Constraint:
 def _as_lark(params: StructuredOutputsParams) -> tuple[str, str]:
     """What the constraint is called, and its rules."""
     if params.regex is not None:
+        from llguidance import regex_to_lark
+
         return "regular expression", f"start: /{regex_to_lark(params.regex, 'd') or '(?:)'}/"
     if params.choice is not None:
         choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice).replace("\x7f", r"\u007f")

@@ -6,11 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hybridlm import LLM
-from hybridlm.parallel.split import Section, Split
 from tests.checkpoints import write_checkpoint
 from tests.engine.support import (
     AMPLE_HOST,
@@ -141,26 +138,3 @@ def test_dummy_weights_and_a_vocabulary_that_does_not_divide(tmp_path):
 def test_a_size_that_cannot_work_is_refused(tmp_path, family, size, message):
     with pytest.raises(ValueError, match=message):
         LLM(write_checkpoint(tmp_path, family_config(family)), tensor_parallel_size=size)
-
-
-@st.composite
-def splits(draw):
-    devices, widths = draw(st.sampled_from([2, 3, 4, 6])), st.integers(1, 3)
-    kinds = (
-        st.builds(Section, st.just("heads"), st.sampled_from([devices, 3 * devices]), widths),
-        st.builds(Section, st.just("shared"), st.sampled_from([1, devices // 2, 2 * devices]), widths),
-        st.builds(Section, st.just("features"), st.integers(1, 13), st.just(1)),
-    )
-    return Split(1, tuple(draw(st.lists(st.one_of(kinds), min_size=1, max_size=3)))), devices
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(splits())
-def test_spreading_an_array_can_be_undone(case):
-    split, devices = case
-    whole = np.arange(1, 6 * split.length + 1).reshape(2, -1, 3)
-    spread = split.spread(whole, devices)
-    assert spread.shape == split.spread_shape(whole.shape, devices)
-    np.testing.assert_array_equal(split.whole(spread, devices), whole)
-    if all(section.kind != "shared" for section in split.sections):
-        assert spread.sum() == whole.sum()

@@ -4,8 +4,6 @@ import json
 import re
 import shutil
 
-import jsonschema
-import pydantic
 import pytest
 
 from hybridlm import LLM, SamplingParams, StructuredOutputsParams
@@ -14,6 +12,8 @@ from hybridlm.models.checkpoint import DEMO_FOLDER
 from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import assert_nothing_is_held
 from tests.vision_checkpoint import END_OF_TEXT
+
+_, jsonschema, pydantic = map(pytest.importorskip, ("llguidance", "jsonschema", "pydantic"))
 
 SCHEMA = {
     "type": "object",
