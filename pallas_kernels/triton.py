@@ -53,23 +53,25 @@ def dot(a: jax.Array, b: jax.Array, *, transpose_a: bool = False, transpose_b: b
     return lax.dot_general(a, b, (contracted, ((), ())), precision=precision, preferred_element_type=jnp.float32)
 
 
-def fine_dot(a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike, *, transpose_a: bool = False) -> jax.Array:
-    """`dot` from products in `dtype`, for sums whose terms may cancel.
+def split(x: jax.Array, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
+    """Arrays of `dtype` that add up to `x`. In bfloat16, its rounded value and the remainder keep 16 bits of it."""
+    if x.dtype == dtype:
+        return [x]
+    high = x.astype(dtype)
+    return [high, (x - high.astype(x.dtype)).astype(dtype)]
 
-    In bfloat16 a float32 operand is split into its rounded value and the remainder. That keeps 16 bits of it for one
-    more tensor-core product.
-    """
 
-    def parts(x: jax.Array) -> list[jax.Array]:
-        if x.dtype == dtype:
-            return [x]
-        high = x.astype(dtype)
-        return [high, (x - high.astype(x.dtype)).astype(dtype)]
-
-    (a_high, *a_low), (b_high, *b_low) = parts(a), parts(b)
+def split_dot(a: Sequence[jax.Array], b: Sequence[jax.Array], *, transpose_a: bool = False) -> jax.Array:
+    """`dot` of two results of `split`, at one more tensor-core product for each remainder."""
+    (a_high, *a_low), (b_high, *b_low) = a, b
     pairs = [*((low, b_high) for low in a_low), *((a_high, low) for low in b_low), (a_high, b_high)]
     first, *rest = (dot(left, right, transpose_a=transpose_a) for left, right in pairs)
     return sum(rest, first)
+
+
+def fine_dot(a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike, *, transpose_a: bool = False) -> jax.Array:
+    """`dot` from products in `dtype`, for sums whose terms may cancel."""
+    return split_dot(split(a, dtype), split(b, dtype), transpose_a=transpose_a)
 
 
 def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:

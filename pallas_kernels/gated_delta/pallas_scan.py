@@ -10,6 +10,7 @@ the product of the gates up to token i, and `after[j]` that of the gates after t
     S = before[last] * S + K^T (after * U)
 
 When keys repeat, the rows of U cancel one another, so the inverse and the products around U use `fine_dot`.
+`solve` and `scores` are handed over already split, or every program of the walk would split them again.
 """
 
 from functools import partial
@@ -18,27 +19,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.recurrent.pallas_scan import Chunk, Step, choose_tiling, decays, prepare, walk
+from pallas_kernels.recurrent.pallas_scan import Chunk, Step, decays, prepare, walk
 from pallas_kernels.recurrent.rule import Tokens
 from pallas_kernels.recurrent.table import ChunkTable
-from pallas_kernels.triton import Ref, fine_dot
-
-# Of the state, in one program of the walk. Chosen for no spills on H100.
-_COLUMNS = 16
+from pallas_kernels.tiles import ScanTiles, choose
+from pallas_kernels.triton import Ref, fine_dot, split, split_dot
 
 
-def scan(tokens: Tokens, pool: jax.Array, table: ChunkTable, *, interpret: bool) -> tuple[jax.Array, jax.Array]:
+def scan(
+    tokens: Tokens, pool: jax.Array, table: ChunkTable, *, interpret: bool, tiles: ScanTiles | None = None
+) -> tuple[jax.Array, jax.Array]:
     """q, k [T, Hk, Dk]; v [T, Hv, Dv]; log_gate, beta [T, Hv]; pool [slots, Hv, Dk, Dv] -> [T, Hv, Dv], pool."""
     q, k, v, log_gate, beta = tokens
-    tiling = choose_tiling(table, v.dtype)
-    matrices = (*beta.shape, tiling.size)
-    shapes = matrices, matrices, beta.shape, beta.shape
-    prepared = prepare(
-        _prepare, tiling, (q, k, log_gate, beta), shapes, name="gated_delta_prepare", interpret=interpret
-    )
-    return walk(
-        _advance, tiling, tokens, prepared, pool, columns=_COLUMNS, name="gated_delta_walk", interpret=interpret
-    )
+    tiles = tiles or choose(ScanTiles, "gated_delta_scan", v.dtype)
+    matrix = jax.ShapeDtypeStruct((*beta.shape, tiles.chunk), jnp.float32)
+    parts, gates = jax.eval_shape(partial(split, dtype=v.dtype), matrix), jax.ShapeDtypeStruct(beta.shape, jnp.float32)
+    inputs, outputs = (q, k, log_gate, beta), (gates, gates, parts, parts)
+    prepared = prepare(_prepare, tiles, table, inputs, outputs, name="gated_delta_prepare", interpret=interpret)
+    return walk(_advance, tiles, table, tokens, prepared, pool, name="gated_delta_walk", interpret=interpret)
 
 
 def _prepare(
@@ -48,12 +46,12 @@ def _prepare(
     k_ref: Ref,
     log_gate_ref: Ref,
     beta_ref: Ref,
-    solve_ref: Ref,
-    scores_ref: Ref,
     before_ref: Ref,
     after_ref: Ref,
+    solve_refs: list[Ref],
+    scores_refs: list[Ref],
 ) -> None:
-    """One value head of a chunk. Writes solve, scores [T, Hv, chunk size] and before, after [T, Hv]."""
+    """One value head of a chunk. Writes before, after [T, Hv] and the parts of solve, scores [T, Hv, chunk size]."""
     key_head = lax.div(head, beta_ref.shape[1] // k_ref.shape[1])
     i, j = jnp.arange(chunk.size)[:, None], jnp.arange(chunk.size)[None, :]
     beta = chunk.read(beta_ref, head)
@@ -63,8 +61,13 @@ def _prepare(
     decay, before, after = decays(chunk.read(log_gate_ref, head))
     chunk.write(before_ref, head, value=before)
     chunk.write(after_ref, head, value=after)
-    chunk.write(solve_ref, head, value=decay * inverse * beta[None, :])
-    chunk.write(scores_ref, head, value=decay * chunk.times_keys(q_ref, k_ref, key_head))
+
+    def write_parts(refs: list[Ref], matrix: jax.Array) -> None:
+        for ref, part in zip(refs, split(matrix, k_ref.dtype), strict=True):
+            chunk.write(ref, head, value=part)
+
+    write_parts(solve_refs, decay * inverse * beta[None, :])
+    write_parts(scores_refs, decay * chunk.times_keys(q_ref, k_ref, key_head))
 
 
 def _invert(a: jax.Array, i: jax.Array, j: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
@@ -83,17 +86,22 @@ def _invert(a: jax.Array, i: jax.Array, j: jax.Array, dtype: jax.typing.DTypeLik
 
 
 def _advance(
-    step: Step, tokens: Ref, solve_ref: Ref, scores_ref: Ref, before_ref: Ref, after_ref: Ref, out_ref: Ref
+    step: Step,
+    tokens: Ref,
+    before_ref: Ref,
+    after_ref: Ref,
+    solve_refs: list[Ref],
+    scores_refs: list[Ref],
+    out_ref: Ref,
 ) -> tuple[jax.Array, jax.Array]:
-    """Writes O [chunk size, 16]. Returns before[last] and after * U."""
-    chunk, head, dtype = step.chunk, step.head, out_ref.dtype
+    """Writes O [chunk size, columns]. Returns before[last] and after * U."""
+    chunk, head = step.chunk, step.head
 
-    def recall(ref: Ref) -> jax.Array:
-        return step.times_state(ref) * chunk.read(before_ref, head)[:, None]
+    def times(refs: list[Ref], right: jax.Array) -> jax.Array:
+        return split_dot([chunk.read(ref, head) for ref in refs], split(right, out_ref.dtype))
 
-    residual = chunk.read(tokens.v, head, step.columns).astype(jnp.float32) - recall(tokens.k)
-    update = fine_dot(chunk.read(solve_ref, head), residual, dtype)
-    out = recall(tokens.q) + fine_dot(chunk.read(scores_ref, head), update, dtype)
-    chunk.write(out_ref, head, step.columns, value=out)
-    kept = jnp.where(chunk.length > 0, before_ref[chunk.start + chunk.length - 1, head], 1.0)
-    return kept, chunk.read(after_ref, head)[:, None] * update
+    before = chunk.read(before_ref, head)[:, None]
+    values = chunk.read(tokens.v, head, step.columns).astype(jnp.float32)
+    update = times(solve_refs, values - before * step.keys_times_state())
+    chunk.write(out_ref, head, step.columns, value=before * step.queries_times_state() + times(scores_refs, update))
+    return before_ref[chunk.start + chunk.length - 1, head], chunk.read(after_ref, head)[:, None] * update

@@ -6,7 +6,6 @@ launch costs about as much as the product.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,39 +13,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
+from pallas_kernels.tiles import MATMUL_TIERS, MatmulTiles, choose
 from pallas_kernels.triton import MIN_DOT_SIZE, Ref
 
 _TARGET_PROGRAMS = 256  # about two for each multiprocessor
 
 
-class Tiling(NamedTuple):
-    """A program writes [rows, outputs], and sums over `inputs` at a time."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-
-
-# By rising row tile. Chosen for no spills on H100 and to fit the 99 KiB of shared memory of L40S. Exact float32
-# products hold whole operand rows in registers.
-_BFLOAT16_TILINGS = (
-    Tiling(16, 64, 128, warps=4, stages=4),
-    Tiling(32, 64, 128, warps=4, stages=3),
-    Tiling(64, 128, 64, warps=4, stages=3),
-    Tiling(128, 128, 64, warps=8, stages=3),
-)
-_FLOAT32_TILINGS = (
-    Tiling(16, 64, 32, warps=4, stages=3),
-    Tiling(64, 64, 16, warps=8, stages=3),
-)
-
-
-def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, *, interpret: bool) -> jax.Array:
+def matmul(
+    x: jax.Array, weights: jax.Array, group_sizes: jax.Array, *, interpret: bool, tiles: MatmulTiles | None = None
+) -> jax.Array:
     """x [R, I]; weights [G, O, I]; group_sizes [G] -> [R, O]."""
     rows, (groups, outputs, inputs) = len(x), weights.shape
-    tiling = choose_tiling(rows, groups, outputs, inputs, x.dtype)
+    tiling = choose_tiling(rows, groups, outputs, inputs, x.dtype, tiles)
     (out,) = triton.launch(
         partial(_multiply_tile, tiling=tiling),
         name="grouped_matmul",
@@ -60,10 +38,12 @@ def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, *, interpre
     return out
 
 
-def choose_tiling(rows: int, groups: int, outputs: int, inputs: int, dtype: jax.typing.DTypeLike) -> Tiling:
-    """A row tile of twice the mean group, so that most groups read their weights once, up to the largest that fits."""
-    tilings = _BFLOAT16_TILINGS if dtype == jnp.bfloat16 else _FLOAT32_TILINGS
-    tiling = next((tiling for tiling in tilings if tiling.rows * groups >= 2 * rows), tilings[-1])
+def choose_tiling(
+    rows: int, groups: int, outputs: int, inputs: int, dtype: jax.typing.DTypeLike, given: MatmulTiles | None = None
+) -> MatmulTiles:
+    """The tier of twice the mean group, so that most groups read their weights once, narrowed to these sizes."""
+    tier = next((tier for tier in MATMUL_TIERS if tier * groups >= 2 * rows), MATMUL_TIERS[-1])
+    tiling = given or choose(MatmulTiles, f"grouped_matmul_{tier}", dtype)
     # A few rows make few tiles, and only narrower blocks can then spread the reading of weights over the card.
     tiles = _max_tiles(rows, groups, tiling.rows)
     while tiling.rows == MIN_DOT_SIZE < tiling.outputs and tiles * pl.cdiv(outputs, tiling.outputs) < _TARGET_PROGRAMS:
@@ -81,7 +61,7 @@ def _max_tiles(rows: int, groups: int, row_tile: int) -> int:
     return live_groups + (rows - live_groups) // row_tile
 
 
-def _multiply_tile(sizes_ref: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref, *, tiling: Tiling) -> None:
+def _multiply_tile(sizes_ref: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref, *, tiling: MatmulTiles) -> None:
     """sizes [G]; x [R, I]; weights [G, O, I]. Writes one block of out [R, O], or nothing past the last live tile."""
     groups, outputs, inputs = weights_ref.shape
     # Programs that run together share a tile's rows, and then a group's weights, in the cache.

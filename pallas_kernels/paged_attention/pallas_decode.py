@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.paged_attention.pallas_softmax import attend
+from pallas_kernels.tiles import AttentionDecodeTiles, choose
 from pallas_kernels.triton import Ref
 
-_TARGET_PROGRAMS = 512  # a few for each multiprocessor
 _MAX_SPLITS = 64
 _MERGE_BLOCK = 16  # spans
 _MAX_MERGE_PROGRAMS = 64  # per head
@@ -32,25 +32,25 @@ def decode(
     scale: float,
     *,
     interpret: bool,
+    tiles: AttentionDecodeTiles | None = None,
 ) -> jax.Array:
     """q [R, H, D]; keys, values [pages, Hkv, D]; page_table [table_rows, positions]; rows, lengths [R] -> like q."""
+    tiles = tiles or choose(AttentionDecodeTiles, "paged_attention_decode", q.dtype)
     count, heads, size = q.shape
     key_heads = keys.shape[1]
-    spans = max(count, min(count * _MAX_SPLITS, _TARGET_PROGRAMS // key_heads))
+    spans = max(count, min(count * _MAX_SPLITS, tiles.programs // key_heads))
     live_rows = jnp.sum(lengths > 0, keepdims=True)
     splits = jnp.minimum(spans // jnp.maximum(live_rows, 1), _MAX_SPLITS)
-    # Chosen for no spills on H100. Exact float32 products hold whole operand rows in registers.
-    key_block, warps, stages = (64, 4, 2) if q.dtype == jnp.bfloat16 else (32, 8, 1)
     partial_outs, log_totals = triton.launch(
-        partial(_attend_span, scale=scale, key_block=key_block),
+        partial(_attend_span, scale=scale, key_block=tiles.key_block),
         name="paged_attention_decode",
         grid=(key_heads, pl.cdiv(heads // key_heads, triton.MIN_DOT_SIZE), spans),
         outputs=(
             jax.ShapeDtypeStruct((spans, heads, size), jnp.float32),
             jax.ShapeDtypeStruct((spans, heads), jnp.float32),
         ),
-        warps=warps,
-        stages=stages,
+        warps=tiles.warps,
+        stages=tiles.stages,
         interpret=interpret,
     )(splits, rows, lengths, q, keys, values, page_table)
     (out,) = triton.launch(

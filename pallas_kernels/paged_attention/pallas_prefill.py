@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import triton
 from pallas_kernels.paged_attention.pallas_softmax import attend
 from pallas_kernels.paged_attention.table import TILE, QueryTable
+from pallas_kernels.tiles import AttentionPrefillTiles, choose
 from pallas_kernels.triton import Ref
 
 # Programs beyond one per full tile, for the partly filled tiles that end the runs.
@@ -25,21 +26,21 @@ def prefill(
     scale: float,
     *,
     interpret: bool,
+    tiles: AttentionPrefillTiles | None = None,
 ) -> jax.Array:
     """q [T, H, D]; keys, values [pages, Hkv, D]; page_table [table_rows, max_model_len] -> [T, H, D]."""
     tokens, heads, _ = q.shape
     key_heads = keys.shape[1]
     pairs = TILE * heads // key_heads
-    # Chosen for no spills on H100. Exact float32 products hold whole operand rows in registers.
-    query_block, key_block, warps, stages = (64, 32, 4, 2) if q.dtype == jnp.bfloat16 else (16, 16, 8, 1)
-    query_block = min(query_block, pl.next_power_of_2(pairs))
+    tiles = tiles or choose(AttentionPrefillTiles, "paged_attention_prefill", q.dtype)
+    query_block = min(tiles.query_block, pl.next_power_of_2(pairs))
     (out,) = triton.launch(
-        partial(_prefill, scale=scale, query_block=query_block, key_block=key_block),
+        partial(_prefill, scale=scale, query_block=query_block, key_block=tiles.key_block),
         name="paged_attention_prefill",
         grid=(pl.cdiv(pairs, query_block), key_heads, min(len(table.start), tokens // TILE + _SPARE_PROGRAMS)),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
-        warps=warps,
-        stages=stages,
+        warps=tiles.warps,
+        stages=tiles.stages,
         interpret=interpret,
     )(table, q, keys, values, page_table)
     return out

@@ -10,12 +10,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.recurrent.rule import Rule, Tokens
+from pallas_kernels.tiles import DecodeTiles, choose
 from pallas_kernels.triton import Ref
 
-# 32 float32 columns are one 128-byte line of each state row.
-_MAX_COLUMNS = 32
-# With heads and column blocks this fills a GPU several times over.
-_MAX_ROW_PROGRAMS = 32
+# Tiles are chosen at this key size. A larger one takes more warps, so that a thread holds no more of the state.
+_TILED_KEY_SIZE = 128
 
 
 def decode(
@@ -26,36 +25,39 @@ def decode(
     write_slots: jax.Array,
     *,
     interpret: bool,
+    tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """pool [slots, Hv, Dk, Dv]; read_slots, write_slots [R], for R tokens -> [R, Hv, Dv], pool."""
     v = tokens.v
+    tiles = fit(tiles or choose(DecodeTiles, f"{rule.name}_decode", v.dtype), pool)
     live_rows = jnp.sum(write_slots >= 0, keepdims=True)
     out, pool = triton.launch(
-        partial(_decode, corrects=rule.corrects, interpret=interpret),
+        partial(_decode, corrects=rule.corrects, columns=tiles.columns, interpret=interpret),
         name=f"{rule.name}_decode",
-        grid=grid(pool, len(v)),
+        grid=grid(tiles, pool, len(v)),
         outputs=(jax.ShapeDtypeStruct(v.shape, v.dtype), jax.ShapeDtypeStruct(pool.shape, pool.dtype)),
         aliases={0: 1},
-        warps=warps(pool),
+        warps=tiles.warps,
         interpret=interpret,
     )(pool, live_rows, read_slots, write_slots, tokens)
     return out, pool
 
 
-def grid(pool: jax.Array, rows: int) -> tuple[int, int, int]:
+def fit(tiles: DecodeTiles, pool: jax.Array) -> DecodeTiles:
+    _, _, key_size, value_size = pool.shape
+    warps = tiles.warps * pl.cdiv(key_size, _TILED_KEY_SIZE)
+    return tiles._replace(columns=math.gcd(value_size, tiles.columns), warps=warps)
+
+
+def grid(tiles: DecodeTiles, pool: jax.Array, rows: int) -> tuple[int, int, int]:
     """A program for each block of state columns, value head and share of the rows."""
     _, heads, _, value_size = pool.shape
-    return value_size // math.gcd(value_size, _MAX_COLUMNS), heads, min(rows, _MAX_ROW_PROGRAMS)
+    return value_size // tiles.columns, heads, min(rows, tiles.row_programs)
 
 
-def own_columns(pool_ref: Ref) -> pl.Slice:
+def own_columns(columns: int) -> pl.Slice:
     """The state columns of this program of `grid`."""
-    width = math.gcd(pool_ref.shape[3], _MAX_COLUMNS)
-    return pl.ds(pl.program_id(0) * width, width)
-
-
-def warps(pool: jax.Array) -> int:
-    return 4 if pool.shape[2] <= 128 else 8
+    return pl.ds(pl.program_id(0) * columns, columns)
 
 
 def _decode(
@@ -68,11 +70,12 @@ def _decode(
     pool_ref: Ref,
     *,
     corrects: bool,
+    columns: int,
     interpret: bool,
 ) -> None:
-    """One value head and block of state columns, [Dk, 16 or 32], of some rows."""
+    """One value head and block of state columns, [Dk, columns], of some rows."""
     q_ref, k_ref, v_ref, log_gate_ref, beta_ref = tokens
-    own, head = own_columns(pool_ref), pl.program_id(1)
+    own, head = own_columns(columns), pl.program_id(1)
     key_head = lax.div(head, v_ref.shape[1] // k_ref.shape[1])
 
     def advance(row: jax.Array) -> None:

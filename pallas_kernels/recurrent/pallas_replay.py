@@ -13,9 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.recurrent.pallas_decode import grid, own_columns, warps
+from pallas_kernels.recurrent.pallas_decode import fit, grid, own_columns
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens
+from pallas_kernels.tiles import DecodeTiles, choose
 from pallas_kernels.triton import Ref
 
 # The ring is read in blocks, so that registers do not grow with its length.
@@ -32,17 +33,19 @@ def decode(
     counts: jax.Array,
     *,
     interpret: bool,
+    tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, jax.Array, Ring]:
     """pool [slots, Hv, Dk, Dv]; slots, rows, counts [R], for R tokens -> [R, Hv, Dv], pool, ring."""
+    tiles = fit(tiles or choose(DecodeTiles, f"{rule.name}_replay", tokens.v.dtype), pool)
     live = jnp.sum(slots >= 0, keepdims=True)
     in_place = (pool, *ring)
     out, pool, *arrays = triton.launch(
-        partial(_decode, corrects=rule.corrects, interpret=interpret),
+        partial(_decode, corrects=rule.corrects, columns=tiles.columns, interpret=interpret),
         name=f"{rule.name}_replay_decode",
-        grid=grid(pool, len(slots)),
+        grid=grid(tiles, pool, len(slots)),
         outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (tokens.v, *in_place)],
         aliases={index: index + 1 for index in range(len(in_place))},
-        warps=warps(pool),
+        warps=tiles.warps,
         interpret=interpret,
     )(in_place, live, slots, rows, counts, tokens)
     return out, pool, Ring(*arrays)
@@ -59,13 +62,14 @@ def flush(
     interpret: bool,
 ) -> jax.Array:
     """pool [slots, Hv, Dk, Dv] and four scalars -> pool."""
+    tiles = fit(choose(DecodeTiles, "gated_delta_replay", ring.keys.dtype), pool)
     (pool,) = triton.launch(
-        partial(_flush, interpret=interpret),
+        partial(_flush, columns=tiles.columns, interpret=interpret),
         name="gated_delta_replay_flush",
-        grid=grid(pool, rows=1),
+        grid=grid(tiles, pool, rows=1),
         outputs=[jax.ShapeDtypeStruct(pool.shape, pool.dtype)],
         aliases={0: 0},
-        warps=warps(pool),
+        warps=tiles.warps,
         interpret=interpret,
     )(pool, ring, jnp.stack([row, count, read_slot, write_slot]))
     return pool
@@ -82,13 +86,14 @@ def _decode(
     pool_ref: Ref,
     *ring_refs: Ref,
     corrects: bool,
+    columns: int,
     interpret: bool,
 ) -> None:
-    """One value head and block of state columns, [Dk, 16 or 32], of some requests."""
+    """One value head and block of state columns, [Dk, columns], of some requests."""
     q_ref, k_ref, v_ref, log_gate_ref, beta_ref = tokens
     ring = Ring(*ring_refs)
     column_block, head = pl.program_id(0), pl.program_id(1)
-    own = own_columns(pool_ref)
+    own = own_columns(columns)
     group = v_ref.shape[1] // k_ref.shape[1]
     key_head = lax.div(head, group)
 
@@ -138,9 +143,9 @@ def _decode(
     triton.for_each_item(live_ref[0], advance, axis=2)
 
 
-def _flush(_aliased_pool: Ref, ring: Ring, indices_ref: Ref, pool_ref: Ref, *, interpret: bool) -> None:
-    """One value head and block of state columns, [Dk, 16 or 32]."""
-    own, head = own_columns(pool_ref), pl.program_id(1)
+def _flush(_aliased_pool: Ref, ring: Ring, indices_ref: Ref, pool_ref: Ref, *, columns: int, interpret: bool) -> None:
+    """One value head and block of state columns, [Dk, columns]."""
+    own, head = own_columns(columns), pl.program_id(1)
     row, count, read_slot, write_slot = (indices_ref[position] for position in range(4))
     state = _fold(ring, row, count, head, own, _apply_block, pool_ref[read_slot, head, :, own])
     # The two slots may be the same, so every thread must have finished reading.

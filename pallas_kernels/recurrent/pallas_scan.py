@@ -4,7 +4,8 @@
 between the two is indexed by token, so its size does not depend on the number of chunks.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,44 +16,24 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.recurrent.rule import Tokens
-from pallas_kernels.recurrent.table import CHUNK, MAX_LANES, NO_SLOT, ChunkTable
+from pallas_kernels.recurrent.table import CHUNK, MAX_LANES, ChunkTable
+from pallas_kernels.tiles import ScanTiles
 from pallas_kernels.triton import Ref, dot, fine_dot
 
-# Chosen for no spills on H100. Every key size is a multiple of the first.
-_PREPARE_KEY_BLOCK = 32
-_WALK_KEY_BLOCK = 64
-
-
-class Tiling(NamedTuple):
-    """The chunks that both kernels take, of at most `size` tokens, and the warps of a program."""
-
-    table: ChunkTable
-    size: int
-    warps: int
-
-
-def choose_tiling(table: ChunkTable, dtype: jax.typing.DTypeLike) -> Tiling:
-    if dtype == jnp.float32:
-        # Exact float32 products use no tensor cores and hold whole operand rows in registers: 64 tokens would spill.
-        return Tiling(_halve_chunks(table), CHUNK // 2, warps=8)
-    return Tiling(table, CHUNK, warps=4)
-
-
-def _halve_chunks(table: ChunkTable) -> ChunkTable:
-    """Cut every chunk after 32 tokens. The second half may be empty; it then only stores the state."""
-    start, length, load, store, lane_bounds = map(jnp.asarray, table)
-    first_length, no_slot = jnp.minimum(length, CHUNK // 2), jnp.full_like(load, NO_SLOT)
-    halves = (start, start + first_length), (first_length, length - first_length), (load, no_slot), (no_slot, store)
-    start, length, load, store = (jnp.stack(pair, axis=1).ravel() for pair in halves)
-    return ChunkTable(start, length, load, store, 2 * lane_bounds)
+# Entries of the table in which the walk looks for the end of a segment. A longer segment takes several turns.
+_LOOKAHEAD = 64
+# Tiles are chosen at this key size. A larger one would not fit their registers or shared memory.
+_TILED_KEY_SIZE = 128
 
 
 class Chunk:
     """Inside a kernel, one chunk's rows of the arrays [T, ...]. The `size - length` rows after them read as zeros."""
 
-    def __init__(self, table: Ref, index: jax.Array, size: int) -> None:
-        self.start, self.length, self.size = table.start[index], table.length[index], size
-        self._rows, self._live = pl.ds(self.start, size), jnp.arange(size) < self.length
+    def __init__(self, start: jax.Array, remaining: jax.Array, tiles: ScanTiles) -> None:
+        """`remaining` counts the tokens of the segment from `start` on, and is at least 1."""
+        self.start, self.length, self.size = start, jnp.minimum(remaining, tiles.chunk), tiles.chunk
+        self._key_block = tiles.prepare_key_block
+        self._rows, self._live = pl.ds(start, self.size), jnp.arange(self.size) < remaining
 
     def read(self, ref: Ref, *index: Any) -> jax.Array:
         """`ref[rows, head]` or `ref[rows, head, columns]`."""
@@ -66,13 +47,14 @@ class Chunk:
 
     def times_keys(self, ref: Ref, k_ref: Ref, key_head: jax.Array) -> jax.Array:
         """Q K^T or K K^T in float32 [size, size], from two arrays [T, Hk, Dk]."""
+        key_block = min(self._key_block, k_ref.shape[2])
 
         def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-            columns = pl.ds(block * _PREPARE_KEY_BLOCK, _PREPARE_KEY_BLOCK)
+            columns = pl.ds(block * key_block, key_block)
             left, right = (self.read(x, key_head, columns) for x in (ref, k_ref))
             return total + dot(left, right, transpose_b=True)
 
-        blocks = k_ref.shape[2] // _PREPARE_KEY_BLOCK
+        blocks = k_ref.shape[2] // key_block
         return lax.fori_loop(0, blocks, add_block, jnp.zeros((self.size, self.size), jnp.float32))
 
 
@@ -90,66 +72,79 @@ def decays(log_gate: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def prepare(
     prepare_chunk: Callable[..., None],
-    tiling: Tiling,
+    tiles: ScanTiles,
+    table: ChunkTable,
     inputs: Sequence[jax.Array],
-    shapes: Sequence[tuple[int, ...]],
+    outputs: Sequence[Any],
     *,
     name: str,
     interpret: bool,
-) -> Sequence[jax.Array]:
-    """Fill float32 arrays of `shapes` [T, heads, ...] by `prepare_chunk(chunk, head, *input refs, *output refs)`."""
-    tokens, heads = shapes[0][:2]
+) -> Sequence[Any]:
+    """Fill `outputs`, shapes [T, heads, ...] or lists of them, by `prepare_chunk(chunk, head, *refs)`."""
+    tokens, heads = jax.tree.leaves(outputs)[0].shape[:2]
+    pieces = CHUNK // tiles.chunk  # of each entry of the table
 
     def kernel(table: Ref, *refs: Ref) -> None:
-        head, chunks = pl.program_id(0), table.lane_bounds[table.lane_bounds.shape[0] - 1]
-        triton.for_each_item(chunks, lambda index: prepare_chunk(Chunk(table, index, tiling.size), head, *refs), axis=1)
+        head, entries = pl.program_id(0), table.lane_bounds[table.lane_bounds.shape[0] - 1]
+
+        def prepare_piece(piece: jax.Array) -> None:
+            entry, offset = lax.div(piece, pieces), lax.rem(piece, pieces) * tiles.chunk
+            start, remaining = table.start[entry] + offset, table.length[entry] - offset
+            pl.when(pieces == 1 or remaining > 0)(lambda: prepare_chunk(Chunk(start, remaining, tiles), head, *refs))
+
+        triton.for_each_item(entries * pieces, prepare_piece, axis=1)
 
     return triton.launch(
         kernel,
         name=name,
-        grid=(heads, min(len(tiling.table.start), tokens // tiling.size + MAX_LANES)),
-        outputs=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
-        warps=tiling.warps,
+        grid=(heads, min(len(table.start) * pieces, tokens // tiles.chunk + MAX_LANES)),
+        outputs=outputs,
+        warps=tiles.prepare_warps,
         interpret=interpret,
-    )(tiling.table, *inputs)
+    )(table, *inputs)
 
 
 class Step(NamedTuple):
-    """One chunk, as a program of the walk sees it."""
+    """One chunk, as a program of the walk sees it. S is the state as the chunk finds it."""
 
     chunk: Chunk
     head: jax.Array
     key_head: jax.Array
     columns: pl.Slice
-    times_state: Callable[[Ref], jax.Array]  # Q S or K S in float32 [size, columns], with S as the chunk finds it
+    queries_times_state: Callable[[], jax.Array]  # Q S in float32 [size, columns]
+    keys_times_state: Callable[[], jax.Array]  # K S
 
 
 def walk(
     advance: Callable[..., tuple[jax.Array, jax.Array]],
-    tiling: Tiling,
+    tiles: ScanTiles,
+    table: ChunkTable,
     tokens: Tokens,
-    prepared: Sequence[jax.Array],
+    prepared: Sequence[Any],
     pool: jax.Array,
     *,
-    columns: int,
     name: str,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """pool [slots, Hv, Dk, Dv] -> [T, Hv, Dv], pool. A program takes `columns` of one value head through one lane.
+    """pool [slots, Hv, Dk, Dv] -> [T, Hv, Dv], pool. A program takes some columns of one value head through one lane.
 
     `advance(step, token refs, *prepared refs, output ref)` writes a chunk's output. It returns a scalar `kept` and a
     float32 `update` [size, columns], and the state becomes kept * S + K^T update.
     """
-    _, heads, value_size = tokens.v.shape
+    _, heads, key_size, value_size = pool.shape
+    if key_size > _TILED_KEY_SIZE:
+        tiles = tiles._replace(columns=triton.MIN_DOT_SIZE, stages=1)
+    tiles = tiles._replace(columns=math.gcd(tiles.columns, value_size), key_block=min(tiles.key_block, key_size))
     out, pool = triton.launch(
-        partial(_walk, advance=advance, size=tiling.size, columns=columns, interpret=interpret),
+        partial(_walk, advance=advance, tiles=tiles, interpret=interpret),
         name=name,
-        grid=(value_size // columns, heads, len(tiling.table.lane_bounds) - 1),
+        grid=(value_size // tiles.columns, heads, len(table.lane_bounds) - 1),
         outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (tokens.v, pool)],
         aliases={0: 1},
-        warps=tiling.warps,
+        warps=tiles.warps,
+        stages=tiles.stages,
         interpret=interpret,
-    )(pool, tiling.table, tokens, prepared)
+    )(pool, table, tokens, prepared)
     return out, pool
 
 
@@ -162,44 +157,72 @@ def _walk(
     pool_ref: Ref,
     *,
     advance: Callable[..., tuple[jax.Array, jax.Array]],
-    size: int,
-    columns: int,
+    tiles: ScanTiles,
     interpret: bool,
 ) -> None:
-    """One lane, value head and block of state columns. The state is a list of float32 [up to 64, columns].
+    """One lane, value head and block of state columns. The state is a list of float32 [key block, columns].
 
     Columns of a state never mix, so a program reads back only what it wrote itself and waits for no other.
+
+    Slots are read and written between segments, so that the loop over a segment's chunks has no barrier, branch or
+    look-up in the table. Triton fetches ahead only in such a loop.
     """
-    own, head, lane = pl.ds(pl.program_id(0) * columns, columns), pl.program_id(1), pl.program_id(2)
+    own, head, lane = pl.ds(pl.program_id(0) * tiles.columns, tiles.columns), pl.program_id(1), pl.program_id(2)
     (_, key_heads, key_size), dtype = tokens.k.shape, tokens.k.dtype
     key_head = lax.div(head, tokens.v.shape[1] // key_heads)
-    key_block = min(_WALK_KEY_BLOCK, key_size)
-    blocks = [pl.ds(first, key_block) for first in range(0, key_size, key_block)]
+    blocks = [pl.ds(first, tiles.key_block) for first in range(0, key_size, tiles.key_block)]
+    lane_end = table.lane_bounds[lane + 1]
 
-    def walk_chunk(index: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
-        chunk, load, store = Chunk(table, index, size), table.load[index], table.store[index]
-        state = lax.cond(load >= 0, lambda: [pool_ref[load, head, block, own] for block in blocks], lambda: state)
+    def walk_chunk(chunk: Chunk, state: list[jax.Array]) -> list[jax.Array]:
+        def read(ref: Ref) -> Iterator[jax.Array]:
+            return (chunk.read(ref, key_head, block) for block in blocks)
 
-        def times_state(ref: Ref) -> jax.Array:
-            parts = zip(blocks, state, strict=True)
-            first, *rest = (dot(chunk.read(ref, key_head, block), part.astype(dtype)) for block, part in parts)
+        def times_state(rows: Iterable[jax.Array]) -> jax.Array:
+            first, *rest = (dot(left, part.astype(dtype)) for left, part in zip(rows, state, strict=True))
             return sum(rest, first)
 
-        kept, update = advance(Step(chunk, head, key_head, own, times_state), tokens, *prepared, out_ref)
-        new_state = [
-            kept * part + fine_dot(chunk.read(tokens.k, key_head, block), update, dtype, transpose_a=True)
-            for block, part in zip(blocks, state, strict=True)
+        # Fetched ahead, keys wait in shared memory, where one copy serves both uses. In registers they would spill.
+        keys = list(read(tokens.k)) if tiles.stages > 1 else None
+        recalls = lambda: times_state(read(tokens.q)), lambda: times_state(keys or read(tokens.k))
+        kept, update = advance(Step(chunk, head, key_head, own, *recalls), tokens, *prepared, out_ref)
+        return [
+            kept * part + fine_dot(left, update, dtype, transpose_a=True)
+            for left, part in zip(keys or read(tokens.k), state, strict=True)
         ]
+
+    def walk_segment(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+        first, state = carry
+        last = _last_entry(table, first, lane_end)
+        start, stop = table.start[first], table.start[last] + table.length[last]
+        load, store = table.load[first], table.store[last]
+        state = lax.cond(load >= 0, lambda: [pool_ref[load, head, block, own] for block in blocks], lambda: state)
+
+        def walk_next(index: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            position = start + index * tiles.chunk
+            return walk_chunk(Chunk(position, stop - position, tiles), state)
+
+        state = lax.fori_loop(0, triton.ceil_div(stop - start, tiles.chunk), walk_next, state)
 
         @pl.when(store >= 0)
         def _() -> None:
-            # Other threads of this program may still be reading the slot, and may read it again in a later chunk.
+            # Other threads of this program may still be reading the slot, and may read it again for a later segment.
             triton.barrier(interpret=interpret)
-            for block, part in zip(blocks, new_state, strict=True):
+            for block, part in zip(blocks, state, strict=True):
                 pool_ref[store, head, block, own] = part
             triton.barrier(interpret=interpret)
 
-        return new_state
+        return last + 1, state
 
-    zeros = [jnp.zeros((key_block, columns), jnp.float32) for _ in blocks]
-    lax.fori_loop(table.lane_bounds[lane], table.lane_bounds[lane + 1], walk_chunk, zeros)
+    zeros = [jnp.zeros((tiles.key_block, tiles.columns), jnp.float32) for _ in blocks]
+    lax.while_loop(lambda carry: carry[0] < lane_end, walk_segment, (table.lane_bounds[lane], zeros))
+
+
+def _last_entry(table: Ref, first: jax.Array, lane_end: jax.Array) -> jax.Array:
+    """The entry that ends the segment of entry `first`, or the last within sight.
+
+    Every segment ends with a store, and its entries before that are full and follow one another on the token axis.
+    """
+    entries = first + jnp.arange(_LOOKAHEAD)
+    # Past the lane this reads 0, which does no harm: the lane's own last entry stores, and comes earlier.
+    stores = triton.load(table.store, (entries,), entries < lane_end)
+    return jnp.where(stores >= 0, entries, first + _LOOKAHEAD - 1).min()

@@ -41,7 +41,7 @@ TARGETS = {
 }
 CARDS = TARGETS | {"h200": TARGETS["h100"]._replace(product="NVIDIA H200", memory_gb=141)}
 """An H200 is an H100 with more memory, so kernels need no check of their own for it."""
-MAX_SPILL_BYTES = {"h100": 0, "h200": 0, "a100": 1023, "l40s": 1023}
+MAX_SPILL_BYTES = {"h100": 0, "h200": 0, "a100": 0, "l40s": 0}
 OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention)")
 
 

@@ -11,7 +11,7 @@ from tests.kernels.shapes import SSD_MODELS, Shape
 pytestmark = pytest.mark.gpu_compile
 
 KERNELS = {"ssd_prepare", "ssd_walk", "ssd_decode", "ssd_replay_decode"}
-# A walk takes 32 state columns where the head size allows it, which needs the most registers, and otherwise 16.
+# A walk takes the most state columns, and registers, where the head size is a power of two, and otherwise 16.
 WIDE, NARROW = SSD_MODELS["nemotron-h"], SSD_MODELS["nemotron-nano"]
 CASES = [
     *((gpu, WIDE, "bfloat16") for gpu in TARGETS),
