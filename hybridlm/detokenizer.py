@@ -10,21 +10,30 @@ from hybridlm.inputs.byte_level import is_byte_level, token_bytes
 _MAX_PENDING_TOKENS = 8
 
 
+class Vocabulary:
+    """What all outputs share of a tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.is_byte_level = is_byte_level(tokenizer)
+        self.special = frozenset(id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special)
+        self.pieces: dict[int, str] = {}
+        """The text of the tokens seen so far that are whole characters, and read the same wherever they stand."""
+
+
 class Detokenizer:
     """The text of one output. `text` only grows: what may still be taken back is held until it is certain."""
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
         *,
         stop: Sequence[str],
         skip_special_tokens: bool,
         include_stop_str_in_output: bool = False,
     ) -> None:
-        added = tokenizer.added_tokens_decoder if skip_special_tokens else {}
-        self._backend = tokenizer.backend_tokenizer
-        self._skipped = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._decoder = _ByteDecoder() if is_byte_level(tokenizer) else _WindowDecoder(tokenizer)
+        self._skipped = vocabulary.special if skip_special_tokens else frozenset()
+        self._decoder = _ByteDecoder(vocabulary) if vocabulary.is_byte_level else _WindowDecoder(vocabulary.tokenizer)
         self._stop = tuple(string for string in stop if string)
         self._include_stop = include_stop_str_in_output
         self._shown: list[str] = []
@@ -33,13 +42,16 @@ class Detokenizer:
 
     @property
     def text(self) -> str:
-        self._shown = ["".join(self._shown)]
-        return self._shown[0]
+        text = "".join(self._shown)
+        self._shown = [text]
+        return text
 
     def append(self, token_id: int, *, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completed, if any. Tokens after a stop or `finish` are ignored."""
-        token = None if self._finished or token_id in self._skipped else self._backend.id_to_token(token_id)
-        if token is None or not (new := self._decoder.feed(token)):
+        if self._finished or token_id in self._skipped or not (new := self._decoder.feed(token_id)):
+            return None
+        if not self._stop:
+            self._shown.append(new)
             return None
         tail = self._held + new
         if may_stop and (match := self._find_stop(tail)):
@@ -47,7 +59,7 @@ class Detokenizer:
             self._shown.append(tail[: start + len(stop) if self._include_stop else start])
             self._finished = True
             return stop
-        certain = min((_open_match(tail, stop) for stop in self._stop), default=len(tail))
+        certain = min(_open_match(tail, stop) for stop in self._stop)
         self._shown.append(tail[:certain])
         self._held = tail[certain:]
         return None
@@ -75,25 +87,37 @@ def _open_match(tail: str, stop: str) -> int:
 class _ByteDecoder:
     """Holds at most three bytes. tokenizers' DecodeStream decodes a whole run of invalid bytes again at each token."""
 
-    def __init__(self) -> None:
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._backend = vocabulary.tokenizer.backend_tokenizer
+        self._pieces = vocabulary.pieces
+        self._pending = b""
 
-    def feed(self, token: str) -> str:
-        return self._utf8.decode(token_bytes(token))
+    def feed(self, token_id: int) -> str:
+        if not self._pending and (text := self._pieces.get(token_id)) is not None:
+            return text
+        held, data = self._pending, self._pending + token_bytes(self._backend.id_to_token(token_id) or "")
+        text, consumed = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[consumed:]
+        if not held and not self._pending:
+            self._pieces[token_id] = text
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        return self._pending.decode(errors="replace")
 
 
 class _WindowDecoder:
     """For other vocabularies, where a token's text depends on the token before it, as a leading space does."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = tokenizer.backend_tokenizer
         self._join = tokenizer.convert_tokens_to_string
         self._context: list[str] = []
         self._pending: list[str] = []
 
-    def feed(self, token: str) -> str:
+    def feed(self, token_id: int) -> str:
+        if (token := self._backend.id_to_token(token_id)) is None:
+            return ""
         self._pending.append(token)
         if len(self._pending) < _MAX_PENDING_TOKENS and self._join(self._pending).endswith("\ufffd"):
             return ""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -24,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 class _Step(NamedTuple):
     sampled: list[Seat]
-    samples: Any
-    """If the step draws none, something else to wait for."""
+    wait: Callable[[], Any]
+    """Returns when the step has ended, with its samples if it draws any."""
     scored: list[Seat]
     scores: list[Scores]
 
@@ -38,6 +39,7 @@ class Loop:
         self.scheduler = Scheduler(limits)
         self._limits = limits
         self._strands: dict[Sequence, Strand] = {}
+        self._constrained: set[Sequence] = set()
         self._listeners: dict[Job, Callable[[Any], None]] = {}
         self._abandoned: list[Job] = []
         self._in_flight: _Step | None = None
@@ -63,6 +65,8 @@ class Loop:
                 for strand in request.strands:
                     strand.job = request
                     self._strands[strand.sequence] = strand
+                    if isinstance(strand, Completion) and strand.constraint:
+                        self._constrained.add(strand.sequence)
                     self.scheduler.add(strand.sequence)
 
     def abort(self, requests: Iterable[Job]) -> None:
@@ -79,13 +83,12 @@ class Loop:
             result = self.runner.dispatch(plan, lambda sequence: self._completion(sequence).sampling)
             scores = self.runner.score(plan)
             previous, masks = self._in_flight, {}
-            if any(self._completion(seat.sequence).constraint for seat in plan.sampled):
+            if self._constrained and any(seat.sequence in self._constrained for seat in plan.sampled):
                 # A mask follows from the token before. The device works on the forward pass meanwhile.
                 self._take_in(previous)
                 previous, masks = None, self._masks(plan)
-            if plan.sampled:
-                result = self.runner.sample(plan, result, masks)
-            self._in_flight = _Step(plan.sampled, result, plan.scored, scores) if plan else None
+            wait = self.runner.sample(plan, result, masks) if plan.sampled else partial(jax.block_until_ready, result)
+            self._in_flight = _Step(plan.sampled, wait, plan.scored, scores) if plan else None
             self._take_in(previous)
 
     def reset_prefix_cache(self) -> None:
@@ -164,7 +167,7 @@ class Loop:
     def _take_in(self, step: _Step | None) -> None:
         if step is None:
             return
-        samples = jax.device_get(step.samples)
+        samples = step.wait()
         broken = self._take_samples(step.sampled, samples) if step.sampled else []
         broken += self._take_scores(step.scored, step.scores)
         for sequence in self.scheduler.reject(broken) if broken else ():
@@ -172,28 +175,27 @@ class Loop:
 
     def _take_samples(self, seats: list[Seat], samples: Any) -> list[Seat]:
         """Returns the seats whose logits were not finite."""
-        tokens, finite, logprobs, ranks = (column.tolist() for column in samples[:4])
+        columns = (column.tolist() for column in samples[:4])
         broken = []
-        for index, seat in enumerate(seats):
-            if not seat.current:
+        for index, (seat, token, finite, logprob, rank) in enumerate(zip(seats, *columns, strict=False)):
+            if seat.sequence.seat is not seat:
                 continue
-            if not finite[index]:
+            if not finite:
                 broken.append(seat)
                 continue
-            completion = self._completion(seat.sequence)
-            ranking = []
-            if completion.job.params.logprobs:
-                ranking = list(
-                    zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
-                )
-            self.scheduler.accept(seat, tokens[index])
-            completion.job.has_results = True
-            completion.advance(logprobs[index], ranks[index], ranking)
+            completion: Any = self._strands[seat.sequence]
+            request = completion.job
+            ranking: Iterable[tuple[int, float]] = ()
+            if request.params.logprobs:
+                ranking = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
+            self.scheduler.accept(seat, token)
+            request.has_results = True
+            completion.advance(logprob, rank, ranking)
             self._generated_tokens += 1
-            if completion.finish_reason is None:
-                self._report(completion.job)
-            else:
+            if completion.finish_reason is not None:
                 self._retire(completion)
+            elif listener := self._listeners.get(request):
+                listener(request)
         return broken
 
     def _take_scores(self, seats: list[Seat], scores: list[Scores]) -> list[Seat]:
@@ -226,6 +228,7 @@ class Loop:
         answered = strand.finish_reason in ("stop", "length") and not strand.sequence.queries
         self.scheduler.remove(strand.sequence, answered=answered)
         del self._strands[strand.sequence]
+        self._constrained.discard(strand.sequence)
         self._report(strand.job)
 
     def _report(self, request: Job) -> None:
@@ -245,6 +248,7 @@ class Loop:
         for request in {strand.job: None for strand in self._strands.values()}:
             self._report(request)
         self._strands.clear()
+        self._constrained.clear()
         self._in_flight = None
         self.scheduler = Scheduler(self._limits, self.scheduler.counters)
         self.runner.replace_pools()

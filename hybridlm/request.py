@@ -1,12 +1,13 @@
 """A request as its caller sees it: completions that grow token by token, and the rules that end them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from hybridlm.constraints import Constraint, Grammar
-from hybridlm.detokenizer import Detokenizer
+from hybridlm.detokenizer import Detokenizer, Vocabulary
 from hybridlm.inputs import TokenizedPrompt, Tokenizer
 from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
 from hybridlm.job import Job, Strand
@@ -27,6 +28,10 @@ class RequestRules:
     share_prefixes: bool
     token_text: Callable[[int], str | None]
     images: ImageSettings | NoImages = NO_TOWER
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        return None if self.tokenizer is None else Vocabulary(self.tokenizer)
 
     def checked(self, params: SamplingParams | None) -> SamplingParams:
         """A private copy of `params`, after the checks that depend on the model."""
@@ -87,15 +92,17 @@ class Completion(Strand):
         self._cumulative_logprob = 0.0
         self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self._detokenizer = None
-        if rules.tokenizer is not None:
+        self._prompt_length = len(prompt.token_ids)
+        self._min_length = self._prompt_length + params.min_tokens
+        if rules.vocabulary is not None:
             self._detokenizer = Detokenizer(
-                rules.tokenizer,
+                rules.vocabulary,
                 stop=params.stop or (),
                 skip_special_tokens=params.skip_special_tokens,
                 include_stop_str_in_output=params.include_stop_str_in_output,
             )
 
-    def advance(self, logprob: float, rank: int, ranking: list[tuple[int, float]]) -> None:
+    def advance(self, logprob: float, rank: int, ranking: Iterable[tuple[int, float]]) -> None:
         """Take in the token that was just added to the sequence. `ranking` starts with the most likely token."""
         params, tokens = self.job.params, self.sequence.tokens
         token = tokens[-1]
@@ -111,8 +118,7 @@ class Completion(Strand):
         is_end_token = token in self.sampling.end_token_ids if constraint is None else constraint.ends_with(token)
         shows_end_token = params.include_stop_str_in_output and constraint is None
         if self._detokenizer is not None and (shows_end_token or not is_end_token):
-            may_stop = len(tokens) - self.sampling.num_prompt_tokens > params.min_tokens
-            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
+            self._stop_reason = self._detokenizer.append(token, may_stop=len(tokens) > self._min_length)
         if is_end_token and token in (params.stop_token_ids or ()):
             self._stop_reason = token
         if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
@@ -127,12 +133,9 @@ class Completion(Strand):
             self._detokenizer.finish()
 
     def output(self, skip_tokens: int = 0, skip_characters: int = 0) -> CompletionOutput:
+        text = "" if self._detokenizer is None else self._detokenizer.text[skip_characters:]
+        token_ids = self.sequence.tokens[self._prompt_length + skip_tokens :]
+        logprobs = None if self._logprobs is None else self._logprobs[skip_tokens:]
         return CompletionOutput(
-            index=self._index,
-            text="" if self._detokenizer is None else self._detokenizer.text[skip_characters:],
-            token_ids=self.sequence.tokens[self.sampling.num_prompt_tokens + skip_tokens :],
-            cumulative_logprob=self._cumulative_logprob,
-            logprobs=None if self._logprobs is None else self._logprobs[skip_tokens:],
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            self._index, text, token_ids, self._cumulative_logprob, logprobs, self.finish_reason, self._stop_reason
         )

@@ -1,16 +1,23 @@
 import time
+from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridlm.detokenizer import Detokenizer
+from hybridlm.detokenizer import Detokenizer, Vocabulary
 from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
 
 
+@cache
+def vocabulary():
+    """One for all tests, so that what one output leaves in it meets the others."""
+    return Vocabulary(demo_tokenizer())
+
+
 def make(*stop, skip=True, **options):
-    return Detokenizer(demo_tokenizer(), stop=stop, skip_special_tokens=skip, **options)
+    return Detokenizer(vocabulary(), stop=stop, skip_special_tokens=skip, **options)
 
 
 def feed(detokenizer, ids):
@@ -105,7 +112,7 @@ def test_a_vocabulary_with_word_starts_and_byte_fallback():
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
     ids = ids_of("a b🙂é  a</s> a", tokenizer)
-    detokenizer = Detokenizer(tokenizer, stop=(), skip_special_tokens=True)
+    detokenizer = Detokenizer(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
     feed(detokenizer, ids)
     detokenizer.finish()
     assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)

@@ -1,5 +1,6 @@
 """Lays a plan out as the padded arrays of one bucket."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pallas_kernels import gated_delta, paged_attention
 
 def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_prefill: bool) -> Batch:
     num_rows = min(num_tokens, limits.max_num_seqs)
-    columns = np.array(plan.decodes, np.int32).reshape(-1, len(Decode._fields)).T
+    columns = np.fromiter(chain.from_iterable(plan.decodes), np.int32).reshape(-1, len(Decode._fields)).T
     rows, positions, pages, slots, ring_counts, rotary_shifts = columns
     decode = DecodeRows(
         padded(positions + 1, num_rows, 0), padded(slots, num_rows, -1), padded(ring_counts, num_rows, 0)

@@ -21,6 +21,7 @@ from hybridlm.runner.definition import Definition, ProgramId
 from hybridlm.runner.packing import pack, padded
 from hybridlm.runner.row_settings import RowSettings
 from hybridlm.runner.tower_programs import STAGES, TowerPrograms
+from hybridlm.runner.wire import Wire
 from hybridlm.scheduler import Limits, Plan
 from pallas_kernels import Backend
 
@@ -55,6 +56,13 @@ class Programs:
         self.weights, self._structure = jax.tree.flatten(state)
         params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Param))
         self._weight_splits = [param.split for param in params]
+        # A call pays for each argument, so the programs that only compute logits get None for the layers' weights.
+        in_layers = {id(leaf) for leaf in jax.tree.leaves(state["layers"])}
+        self.head_weights = [None if id(weight) in in_layers else weight for weight in self.weights]
+        self._head_splits = [
+            None if weight is None else split
+            for weight, split in zip(self.head_weights, self._weight_splits, strict=True)
+        ]
         self._pool_splits = model.config.pool_splits(pool_sizes(limits))
         self._memory_splits = Memory(self._pool_splits, *cast(Any, [REPLICATED] * 2))
         self.block_splits = pool_access.block_splits(self._pool_splits)
@@ -64,6 +72,7 @@ class Programs:
         self._backend: Backend = backend
         self._num_ranked = min(max_logprobs + 1, model.config.vocab_size)
         self._compiled: dict[ProgramId, jax.stages.Compiled] = {}
+        self._wires: dict[ProgramId, Wire[Any]] = {}
 
     @property
     def num_compiled(self) -> int:
@@ -99,7 +108,23 @@ class Programs:
     def empty_masks(self, rows: int) -> np.ndarray:
         return np.zeros((rows, sampler.mask_words(self._config.vocab_size)), np.uint32)
 
-    def pack(self, plan: Plan, program: ProgramId) -> Batch:
+    def pack(self, plan: Plan, program: ProgramId) -> np.ndarray:
+        return self.input_wire(program).pack(self._batch(plan, program))
+
+    def input_wire(self, program: ProgramId) -> Wire[Any]:
+        """For a forward pass's `Batch`, or the sampler's inputs."""
+        if program not in self._wires:
+            if program.kind == "sample":
+                rows = padded([], program.size, -1)
+                self._wires[program] = Wire(RowSettings(0, self._config.vocab_size).gather(rows, rows))
+            else:
+                self._wires[program] = Wire(self._batch(Plan(), program))
+        return self._wires[program]
+
+    def samples_wire(self, rows: int) -> Wire[sampler.Samples]:
+        return Wire(sampler.samples_shapes(rows, self._num_ranked))
+
+    def _batch(self, plan: Plan, program: ProgramId) -> Batch:
         window_size, with_prefill = self._config.window_size, program.kind == "prefill"
         return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
 
@@ -117,20 +142,22 @@ class Programs:
         integers = padded([], program.size, 0)
         match program.kind:
             case "prefill" | "decode":
+                wire = self.input_wire(program)
                 return Definition(
-                    self._forward,
-                    (memory, self.weights, state.last_tokens, self.pack(Plan(), program), embeddings),
+                    partial(self._forward, wire),
+                    (memory, self.weights, state.last_tokens, wire.words, embeddings),
                     splits=(self._memory_splits, self._weight_splits, *[REPLICATED] * 3),
                     result_splits=(self._memory_splits, REPLICATED),
                 )
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
-                inputs = RowSettings(num_rows, vocab_size).gather(integers, integers)
-                arguments = state, self.weights, residual, inputs, self.empty_masks(program.size)
-                return Definition(self._sample, arguments, splits=(REPLICATED, self._weight_splits, *[REPLICATED] * 3))
+                wire = self.input_wire(program)
+                arguments = state, self.head_weights, residual, wire.words, self.empty_masks(program.size)
+                splits = REPLICATED, self._head_splits, *[REPLICATED] * 3
+                return Definition(partial(self._sample, wire), arguments, splits=splits)
             case "score":
-                operands = memory.residual, self.weights, scorer.score_inputs(program.size, [], [], [])
-                return Definition(self._score, operands, (), (REPLICATED, self._weight_splits, REPLICATED))
+                operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [], [], [])
+                return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
             case "set_sampler_row":
@@ -174,13 +201,15 @@ class Programs:
 
     def _forward(
         self,
+        wire: Wire[Batch],
         memory: Memory,
         weights: list[jax.Array],
         last_tokens: jax.Array,
-        batch: Batch,
+        words: jax.Array,
         embeddings: jax.Array | None,
     ) -> tuple[Memory, jax.Array]:
         """Also returns the residual stream of the rows that sample, [max_num_seqs, hidden] whatever the bucket."""
+        batch = wire.unpack(words)
         decoding = len(batch.decode.lengths)
         pages = jnp.where(batch.decode.lengths > 0, batch.write_pages[:decoding], -1)
         page_table = _write_page_table(memory.page_table, batch.rows[:decoding], batch.positions[:decoding], pages)
@@ -200,14 +229,17 @@ class Programs:
 
     def _sample(
         self,
+        wire: Wire[sampler.SamplerInputs],
         state: sampler.SamplerState,
         weights: list[jax.Array],
         residual: jax.Array,
-        inputs: sampler.SamplerInputs,
+        words: jax.Array,
         masks: jax.Array,
-    ) -> tuple[sampler.Samples, sampler.SamplerState]:
+    ) -> tuple[jax.Array, sampler.SamplerState]:
+        inputs = wire.unpack(words)
         logits = self._model(weights).logits(residual[: len(inputs.row)])
-        return sampler.sample(logits, state, inputs, masks, self._num_ranked)
+        samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
+        return Wire(samples).pack(samples), state
 
     def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> jax.Array:
         return scorer.score(self._model(weights).logits(residual[inputs.places]), inputs)

@@ -50,6 +50,7 @@ class Runner:
         self._limits = limits
         self._vocab_size = model.config.vocab_size
         self._settings = RowSettings(limits.max_num_seqs, self._vocab_size)
+        self._samples_wires = {size: self.programs.samples_wire(size) for size in self.buckets.rows}
         self._allocate()
 
     def warm_up(self) -> None:
@@ -103,26 +104,28 @@ class Runner:
 
     def score(self, plan: Plan) -> list[scorer.Scores]:
         """Start on the queries of the pass that was dispatched last."""
-        operands = self.memory.residual, self.programs.weights
+        operands = self.memory.residual, self.programs.head_weights
         return [
             scorer.Scores(targets, self.programs[ProgramId("score", len(inputs.places))](*operands, inputs))
             for targets, inputs in scorer.batches(plan, self.buckets.queries)
         ]
 
-    def sample(self, plan: Plan, residual: jax.Array, masks: Mapping[int, np.ndarray]) -> Samples:
-        """The samples stay on the device. `masks` are those of the constrained rows, by index in `plan.sampled`."""
+    def sample(self, plan: Plan, residual: jax.Array, masks: Mapping[int, np.ndarray]) -> Callable[[], Samples]:
+        """Returns what waits for the samples. `masks` are those of the constrained rows, by index in `plan.sampled`."""
         size = round_up(len(plan.sampled), self.buckets.rows)
         inputs = self._settings.gather(
             padded([seat.row for seat in plan.sampled], size, -1),
             padded([seat.position for seat in plan.sampled], size, 0),
         )
-        sample = self.programs[ProgramId("sample", size)]
-        samples, self._sampler_state = sample(
-            self._sampler_state, self.programs.weights, residual, inputs, self._all_masks(size, masks)
+        program = ProgramId("sample", size)
+        words, weights = self.programs.input_wire(program).pack(inputs), self.programs.head_weights
+        samples, self._sampler_state = self.programs[program](
+            self._sampler_state, weights, residual, words, self._all_masks(size, masks)
         )
         # No copy to the host starts here. The last step may never be read, and a copy that ends while Python shuts
         # down aborts the process.
-        return samples
+        wire = self._samples_wires[size]
+        return lambda: wire.unpack(np.asarray(samples))
 
     def _all_masks(self, size: int, masks: Mapping[int, np.ndarray]) -> Any:
         if not masks:

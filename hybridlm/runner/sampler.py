@@ -3,7 +3,7 @@
 Each stage is skipped when no row of the step asks for it, and changes nothing in a row that does not.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,15 @@ class Samples(NamedTuple):
     ranks: jax.Array  # [R]
     top_tokens: jax.Array  # [R, num_ranked]
     top_logprobs: jax.Array
+
+
+def samples_shapes(rows: int, num_ranked: int) -> Samples:
+    integers, flags, floats, ranked_integers, ranked_floats = (
+        cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype))
+        for shape, dtypes in (((rows,), ("int32", "bool", "float32")), ((rows, num_ranked), ("int32", "float32")))
+        for dtype in dtypes
+    )
+    return Samples(integers, flags, floats, integers, ranked_integers, ranked_floats)
 
 
 def empty_state(num_rows: int, vocab_size: int) -> SamplerState:

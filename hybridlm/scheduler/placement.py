@@ -66,14 +66,16 @@ class Placement:
             return node.marked or node.reservations > 0
         return True
 
-    def before_decode(self, seat: Seat) -> None:
+    def before_decode(self, seats: list[Seat]) -> None:
         """A periodic snapshot within an answer is a copy, so the seat keeps its slot and its ring."""
-        if not self._is_periodic(seat.position) or seat.sequence.private or seat.position == seat.sequence.leaf.end:
-            return
-        node = self._publish(seat, Reason.PERIODIC)
-        if node is not None and node.snapshot is None and self._cache.admit([node]):
-            slot = self._cache.keep_in_new_slot(node)
-            self._cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, slot))
+        interval = self._limits.snapshot_interval
+        for seat in seats if interval else ():
+            if seat.position % interval or seat.sequence.private or seat.position == seat.sequence.leaf.end:
+                continue
+            node = self._publish(seat, Reason.PERIODIC)
+            if node is not None and node.snapshot is None and self._cache.admit([node]):
+                slot = self._cache.keep_in_new_slot(node)
+                self._cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, slot))
 
     def leave(self, seat: Seat, reason: Reason | None, *, stays_queued: bool) -> None:
         """Give up a seat's path. The cache gets its reserved snapshot and, given a reason, its own state."""

@@ -89,8 +89,10 @@ class Scheduler:
 
     def accept(self, seat: Seat, token: int) -> None:
         """Record a token that was drawn from finite logits."""
-        seat.sequence.tokens.append(token)
-        _verify(seat.sequence.leaf)
+        sequence = seat.sequence
+        sequence.tokens.append(token)
+        if not sequence.leaf.verified:
+            _verify(sequence.leaf)
 
     def accept_scores(self, seat: Seat) -> bool:
         """For a seat of `Plan.scored`, once its step's queries have their answers. False if it is to be rejected."""
@@ -139,18 +141,19 @@ class Scheduler:
 
         Its results may free pages. And a preempted sequence can resume from its state only if it has its next token.
         """
-        decoding = [seat for seat in self._running if not seat.prefilling and not seat.finishing]
-        for seat in decoding:
-            self._placement.before_decode(seat)
+        # Without those whose last token has been planned already.
+        decoding = [s for s in self._running if not s.prefilling and s.position + 1 < s.sequence.max_length]
+        self._placement.before_decode(decoding)
         while len(decoding) > self.cache.num_available_pages:
             if any(seat.awaits_token for seat in self._running):
                 return False
             self._preempt(next(reversed(self._running)), back_up=True)
             decoding = [seat for seat in decoding if seat.current]
+        ring_length = self._limits.ring_length or 1
         for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
             shift = seat.sequence.rotary_shift
             plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot, seat.ring_count, shift))
-            seat.ring_count = (seat.ring_count + 1) % (self._limits.ring_length or 1)
+            seat.ring_count = (seat.ring_count + 1) % ring_length
             seat.pages.append(page)
             seat.position += 1
         plan.sampled += decoding

@@ -109,11 +109,6 @@ class Seat:
     def awaits_token(self) -> bool:
         return self.position == len(self.sequence.tokens)
 
-    @property
-    def finishing(self) -> bool:
-        """Its last token has been planned already."""
-        return self.position + 1 >= self.sequence.max_length
-
     def next_node(self, node: Node) -> Node | None:
         """What follows `node` on the sequence's path, or None if only its last token is left."""
         return None if node is self.sequence.leaf else node.children[self.sequence.tokens[node.end]]
