@@ -1,5 +1,6 @@
 """The layers that treat every token alike. Weights keep the layouts of transformers' checkpoints."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.parallel.split import REPLICATED, Section, Split
+
+_FEW_ROWS = 96
+"""A CPU product repacks its right operand, which for few rows costs as much as the arithmetic. The weight then goes on
+the left. One row has a path of its own, which is fast in float32 and so slow in bfloat16 that two rows beat it."""
 
 type Features = int | tuple[Section, ...]
 """The length of an axis that every device holds whole, or the sections of one that they divide."""
@@ -26,9 +31,20 @@ def parameter(*axes: Features, dtype: DTypeLike = jnp.float32) -> nnx.Param[Any]
 def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     # Left alone, a GPU would round float32 to TF32.
     precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
-    return jnp.einsum(
-        "ti,oi->to", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=out_dtype
-    )
+    product = partial(jnp.einsum, precision=precision, preferred_element_type=out_dtype)
+
+    def rows_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return product("ti,oi->to", x, weight)
+
+    def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+        # The barrier keeps XLA from swapping the operands back.
+        rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
+        return jax.lax.optimization_barrier(product("oi,ti->ot", weight, rows)).T[: len(x)]
+
+    x = x.astype(weight.dtype)
+    if len(x) > _FEW_ROWS or (len(x) == 1 and weight.dtype == jnp.float32):
+        return rows_first(x, weight)
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=rows_first)
 
 
 class Linear(nnx.Module):

@@ -6,12 +6,11 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.recurrent.rule import Tokens
-from pallas_kernels.recurrent.table import CHUNK
-from pallas_kernels.recurrent.xla import decays, einsum
+from pallas_kernels.recurrent.xla import PIECE, decays, einsum
 
 
 def chunk(state: jax.Array, length: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-    """state [Hv, Dk, Dv]; q, k [Hk, 64, Dk]; v [Hv, 64, Dv]; log_gate, beta [Hv, 64] -> output like v, new state."""
+    """state [Hv, Dk, Dv]; q, k [Hk, 32, Dk]; v [Hv, 32, Dv]; log_gate, beta [Hv, 32] -> output like v, new state."""
     q, k, v, log_gate, beta = tokens
     q, k = (x.repeat(len(v) // len(x), axis=0) for x in (q, k))
     decay, from_start = decays(log_gate)
@@ -26,17 +25,17 @@ def chunk(state: jax.Array, length: jax.Array, tokens: Tokens) -> tuple[jax.Arra
 
 
 def _invert(a: jax.Array, length: jax.Array) -> jax.Array:
-    """inverse(I + strict_lower(a)) for a [H, 64, 64] that is zero from row `length` on.
+    """inverse(I + strict_lower(a)) for a [H, 32, 32] that is zero from row `length` on.
 
     Each pass doubles the size of the inverted diagonal blocks. `triangular_solve` would call LAPACK on a CPU, whose
     own threads make the whole scan many times slower as soon as the cores are busy.
     """
-    i, j = np.indices((CHUNK, CHUNK))
+    i, j = np.indices((PIECE, PIECE))
     # The level of an entry is the pass whose off-diagonal blocks hold it: the highest bit in which i and j differ.
     level = np.where(i > j, np.log2(np.maximum(i ^ j, 1)), -1).astype(np.int32)
 
     def merge(index: jax.Array, x: jax.Array) -> jax.Array:
         return x - einsum("hij,hjk->hik", einsum("hij,hjk->hik", x, jnp.where(level == index, a, 0)), x)
 
-    pairs = np.eye(CHUNK, dtype=np.float32) - jnp.where(level == 0, a, 0)
+    pairs = np.eye(PIECE, dtype=np.float32) - jnp.where(level == 0, a, 0)
     return lax.fori_loop(1, 32 - lax.clz(length - 1), merge, pairs)

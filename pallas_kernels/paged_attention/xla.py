@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.paged_attention.table import TILE, QueryTable
+from pallas_kernels.paged_attention.table import TILE, WIDE_TILE, QueryTable
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _KEY_BLOCK = 128
@@ -21,17 +21,29 @@ def prefill(
 ) -> jax.Array:
     """One tile at a time. Shapes as in `paged_attention.prefill`."""
     scaled = q.astype(jnp.float32) * scale
-    offsets = np.arange(TILE)
 
-    def step(tile: jax.Array, out: jax.Array) -> jax.Array:
-        start, length, row, position = (_at(column, tile) for column in table[:4])
-        # Indices past the end read as zeros and are not written.
-        tokens = jnp.where(offsets < length, start + offsets, len(q))
-        queries = scaled.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        result = _attend(queries, position + offsets, keys, values, page_table, row, position + length)
-        return out.at[tokens].set(result, mode="drop", wrap_negative_indices=False)
+    def attend_all(lengths: jax.Array, size: int, key_block: int, out: jax.Array) -> jax.Array:
+        """For the tiles whose length is not 0."""
+        offsets, (tiles,) = np.arange(size), jnp.nonzero(lengths, size=len(lengths))
+        columns = table.start, lengths, table.row, table.position
 
-    return lax.fori_loop(0, table.num_tiles[0], step, jnp.zeros_like(scaled)).astype(q.dtype)
+        def step(index: jax.Array, out: jax.Array) -> jax.Array:
+            start, length, row, position = (_at(column, _at(tiles, index)) for column in columns)
+            # Indices past the end read as zeros and are not written.
+            tokens = jnp.where(offsets < length, start + offsets, len(q))
+            queries = scaled.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            result = _attend(queries, position + offsets, keys, values, page_table, row, position + length, key_block)
+            return out.at[tokens].set(result, mode="drop", wrap_negative_indices=False)
+
+        return lax.fori_loop(0, jnp.count_nonzero(lengths), step, out)
+
+    out, lengths = jnp.zeros_like(scaled), jnp.asarray(table.length)
+    if len(q) >= 2 * WIDE_TILE:
+        # Gathering a block of keys costs about what the products of 32 queries with it do, so more should share it.
+        is_wide = table.wide_length > TILE
+        out = attend_all(jnp.where(is_wide, table.wide_length, 0), WIDE_TILE, 2 * _KEY_BLOCK, out)
+        lengths = jnp.where(is_wide, 0, table.wide_length)
+    return attend_all(lengths, TILE, _KEY_BLOCK, out).astype(q.dtype)
 
 
 def decode(
@@ -48,7 +60,7 @@ def decode(
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
         row, length = _at(rows, index), _at(lengths, index)
-        result = _attend(_at(scaled, index)[None], length[None] - 1, keys, values, page_table, row, length)
+        result = _attend(_at(scaled, index)[None], length[None] - 1, keys, values, page_table, row, length, _KEY_BLOCK)
         return lax.dynamic_update_index_in_dim(out, result, index, 0, allow_negative_indices=False)
 
     return lax.fori_loop(0, jnp.sum(lengths > 0), step, jnp.zeros_like(scaled)).astype(q.dtype)
@@ -62,6 +74,7 @@ def _attend(
     page_table: jax.Array,
     row: jax.Array,
     length: jax.Array,
+    key_block: int,
 ) -> jax.Array:
     """Scaled queries [N, H, D] at `positions` [N] over the first `length` >= 1 tokens of `row` -> [N, H, D]."""
     count, _, size = q.shape
@@ -71,7 +84,7 @@ def _attend(
 
     def step(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, weighted = carry
-        key_positions = block * _KEY_BLOCK + np.arange(_KEY_BLOCK)
+        key_positions = block * key_block + np.arange(key_block)
         # Past the length, read the last real token again: its weight is 0, and a stale page could hold NaN.
         pages = _take(page_table, (row, jnp.minimum(key_positions, length - 1)))
         scores = _einsum("hqd,nhd->hqn", grouped, _read_pages(keys, pages))
@@ -82,7 +95,7 @@ def _attend(
         return new_peak, total, rescale * weighted + _einsum("hqn,nhd->hqd", weights, _read_pages(values, pages))
 
     zeros = jnp.zeros_like(grouped[:, :, :1])
-    blocks = lax.div(length + (_KEY_BLOCK - 1), _KEY_BLOCK)
+    blocks = lax.div(length + (key_block - 1), key_block)
     _, total, weighted = lax.fori_loop(0, blocks, step, (zeros - jnp.inf, zeros, jnp.zeros_like(grouped)))
     return (weighted / total).reshape(key_heads, count, -1, size).swapaxes(0, 1).reshape(q.shape)
 

@@ -12,9 +12,11 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.recurrent.rule import Rule, Tokens
-from pallas_kernels.recurrent.table import CHUNK, ChunkTable
+from pallas_kernels.recurrent.table import ChunkTable
 
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+# A chunk is taken in pieces: the work within one grows with its square, and on a CPU 32 tokens are the fastest.
+PIECE = 32
 # exp of this is already 0 in float32. Log gates are summed by a product with zeros and ones, so they must be finite.
 _LOWEST_LOG_GATE = -200.0
 
@@ -22,8 +24,8 @@ _LOWEST_LOG_GATE = -200.0
 def scan(rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable) -> tuple[jax.Array, jax.Array]:
     """Walk every lane's chunks in one loop. pool [slots, Hv, Dk, Dv] -> [T, Hv, Dv], pool.
 
-    `rule.xla_chunk(state, length, chunk)` takes a state [Hv, Dk, Dv] through `Tokens` with axes [head, 64, ...], all
-    float32 and zero from `length` on. It returns the output [Hv, 64, Dv] and the new state.
+    `rule.xla_chunk(state, length, chunk)` takes a state [Hv, Dk, Dv] through `Tokens` with axes [head, 32, ...], all
+    float32 and zero from `length` on. It returns the output [Hv, 32, Dv] and the new state.
     """
     v, slots = tokens.v, len(pool)
     operands = [x.astype(jnp.float32) for x in tokens]
@@ -31,12 +33,19 @@ def scan(rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable) -> tupl
     def step(chunk: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, pool, state = carry
         start, length, load, store = (at(column, chunk) for column in table[:4])
-        # Indices past the end read as zeros and are not written. A token of zeros leaves the state as it is.
-        rows = jnp.where(np.arange(CHUNK) < length, start + np.arange(CHUNK), len(v))
-        inputs = (x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False) for x in operands)
-        state = jnp.where(load >= 0, at(pool, load), state)
-        result, state = rule.xla_chunk(state, length, Tokens(*(x.swapaxes(0, 1) for x in inputs)))
-        out = out.at[rows].set(result.swapaxes(0, 1), mode="drop", wrap_negative_indices=False)
+
+        def take_piece(piece: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            out, state = carry
+            offsets, remaining = piece * PIECE + np.arange(PIECE), length - piece * PIECE
+            # Indices past the end read as zeros and are not written. A token of zeros leaves the state as it is.
+            rows = jnp.where(offsets < length, start + offsets, len(v))
+            inputs = (x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False) for x in operands)
+            by_head = Tokens(*(x.swapaxes(0, 1) for x in inputs))
+            result, state = rule.xla_chunk(state, jnp.minimum(remaining, PIECE), by_head)
+            return out.at[rows].set(result.swapaxes(0, 1), mode="drop", wrap_negative_indices=False), state
+
+        state = row_major(jnp.where(load >= 0, at(pool, load), state))
+        out, state = lax.fori_loop(0, lax.div(length + (PIECE - 1), PIECE), take_piece, (out, state))
         return out, pool.at[jnp.where(store >= 0, store, slots)].set(state, mode="drop"), state
 
     initial = (jnp.zeros(v.shape, jnp.float32), pool, jnp.zeros(pool.shape[1:], jnp.float32))
@@ -45,15 +54,15 @@ def scan(rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable) -> tupl
 
 
 def decays(log_gate: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Products of a chunk's gates, from log_gate [H, 64].
+    """Products of a piece's gates, from log_gate [H, 32].
 
-    The first [H, 64, 64] covers tokens j < t <= i at [h, i, j], and is 0 for j > i. The second [H, 64, 1] covers
+    The first [H, 32, 32] covers tokens j < t <= i at [h, i, j], and is 0 for j > i. The second [H, 32, 1] covers
     t <= i.
     """
-    lower = np.tri(CHUNK, dtype=bool)
+    lower = np.tri(PIECE, dtype=bool)
     # Each span is summed by itself: a difference of two running sums would lose a weak gate that follows strong ones.
     up_to = jnp.where(lower, jnp.maximum(log_gate, _LOWEST_LOG_GATE)[:, None, :], 0)
-    decay = jnp.where(lower, jnp.exp(einsum("hit,tj->hij", up_to, np.tri(CHUNK, k=-1, dtype=np.float32))), 0)
+    decay = jnp.where(lower, jnp.exp(einsum("hit,tj->hij", up_to, np.tri(PIECE, k=-1, dtype=np.float32))), 0)
     return decay, jnp.exp(up_to.sum(axis=2, keepdims=True))
 
 

@@ -7,7 +7,7 @@ from pallas_kernels.recurrent.xla import decays, einsum, row_major
 
 
 def chunk(state: jax.Array, _length: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-    """state [heads, N, P]; c, b [groups, 64, N]; x [heads, 64, P]; log_gate, dt [heads, 64] -> like x, new state."""
+    """state [heads, N, P]; c, b [groups, 32, N]; x [heads, 32, P]; log_gate, dt [heads, 32] -> like x, new state."""
     c, b, x, log_gate, dt = tokens
     decay, from_start = decays(log_gate)
     update = dt[:, :, None] * x

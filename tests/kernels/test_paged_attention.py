@@ -73,6 +73,13 @@ def test_prefill_at_other_head_shapes(shape, dtype, backend):
     check_prefill([(1, 35, 0, 100), (37, 3, 1, 0)], dtype, backend, tokens=40, shape=shape, max_model_len=140)
 
 
+@pytest.mark.parametrize("lengths", [(96, 97, 100), (128, 129, 40), (290, 3, 1)], ids=str)
+def test_xla_joins_the_tiles_of_long_runs(lengths):
+    starts = np.cumsum([3, *lengths]).tolist()
+    runs = [(starts[row], length, row, 7 + 120 * row) for row, length in enumerate(lengths)]
+    check_prefill(runs, "float32", "xla", tokens=300, max_model_len=400)
+
+
 def test_prefill_smaller_than_any_block_with_its_own_scale(backend):
     check_prefill([(0, 1, 3, 4)], "float32", backend, tokens=1, scale=1 / 64, max_model_len=5)
 
