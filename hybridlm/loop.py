@@ -79,7 +79,7 @@ class Loop:
 
     def step(self) -> None:
         with self._change():
-            plan = self.scheduler.schedule()
+            plan = self.scheduler.schedule(self.runner.buckets.trim)
             result = self.runner.dispatch(plan, lambda sequence: self._completion(sequence).sampling)
             scores = self.runner.score(plan)
             previous, masks = self._in_flight, {}

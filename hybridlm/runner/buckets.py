@@ -7,6 +7,8 @@ from hybridlm.scheduler import Limits
 
 _FREE_CPU_WORK = 100_000_000
 """Tokens times parameters that a CPU gets through in a few milliseconds. No bucket is worth compiling for less."""
+_STEP_TOKENS = 32
+"""On a CPU, reading the weights for one more step costs about what this many tokens do."""
 
 
 class Buckets(NamedTuple):
@@ -14,6 +16,8 @@ class Buckets(NamedTuple):
     tokens: list[int]
     queries: list[int]
     """Positions that are scored at once. The logits of the most fit in the sampler's workspace."""
+    step_cost: int
+    """The padding, in tokens, that is worth one more step."""
 
     @classmethod
     def fit(cls, limits: Limits, num_parameters: int, *, on_gpu: bool) -> Self:
@@ -24,7 +28,17 @@ class Buckets(NamedTuple):
             rows=_sizes(max_rows, gap, halfway_from=32),
             tokens=_sizes(limits.max_num_batched_tokens, max(gap, 64 if on_gpu else 16), halfway_from=32),
             queries=[*(most_queries // part for part in (16, 4) if most_queries // part >= gap), most_queries],
+            step_cost=limits.max_num_batched_tokens if on_gpu else max(_STEP_TOKENS, 16 * gap),
         )
+
+    def trim(self, tokens: int) -> int:
+        """How many of `tokens` to take now: all, or a full smaller bucket if two steps cost less than the padding."""
+        index = bisect_left(self.tokens, tokens)
+        if index == 0:
+            return tokens
+        lower = self.tokens[index - 1]
+        in_two_steps = lower + round_up(tokens - lower, self.tokens) + self.step_cost
+        return lower if in_two_steps < self.tokens[index] else tokens
 
 
 def round_up(size: int, sizes: list[int]) -> int:

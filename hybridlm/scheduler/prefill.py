@@ -6,6 +6,7 @@ overwrites the shared one. A fork therefore needs no snapshot slot unless it is 
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -41,7 +42,9 @@ class PrefillPlanner:
         self._counters = counters
         self._max_new_snapshots = max_new_snapshots
 
-    def plan(self, plan: Plan, seats: list[Seat], budget: int, lent_slots: int) -> list[Node]:
+    def plan(
+        self, plan: Plan, seats: list[Seat], budget: int, lent_slots: int, trim: Callable[[int], int] | None
+    ) -> list[Node]:
         """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats.
 
         Returns the nodes whose snapshots are in lent slots. They must go through the cache's `admit` after the pass.
@@ -50,10 +53,15 @@ class PrefillPlanner:
         groups = _group([seat for seat in seats if state_on_host(seat) is None])
         if not groups:
             return []
+        work = [_work(group) for group in groups]
+        if trim is not None:
+            ready, decodes = min(budget, sum(work)), len(plan.decodes)
+            if (trimmed := trim(decodes + ready) - decodes) > 0:
+                budget = trimmed
         checkpoints: list[Node] = []
         walks = [
             self._walk(group, share, checkpoints)
-            for group, share in zip(groups, _share_budget(groups, budget), strict=True)
+            for group, share in zip(groups, _share_budget(work, budget), strict=True)
             if share
         ]
         # Evict before any slot is handed out, so that none is both read and reused in this step.
@@ -202,16 +210,16 @@ def _branches(seats: list[Seat], node: Node) -> list[list[Seat]]:
     return list(branches.values())
 
 
-def _share_budget(groups: list[list[Seat]], budget: int) -> list[int]:
+def _work(group: list[Seat]) -> int:
+    return len(group) + sum(len(node.tokens) for node in {node for seat in group for node in seat.remaining_path()})
+
+
+def _share_budget(work: list[int], budget: int) -> list[int]:
     """Half goes to the oldest group, so that none starves, and the rest to those with the least work left."""
-    work = [
-        len(group) + sum(len(node.tokens) for node in {node for seat in group for node in seat.remaining_path()})
-        for group in groups
-    ]
-    shares = [0] * len(groups)
+    shares = [0] * len(work)
     shares[0] = min(work[0], (budget + 1) // 2)
     budget -= shares[0]
-    for index in sorted(range(len(groups)), key=lambda index: work[index] - shares[index]):
+    for index in sorted(range(len(work)), key=lambda index: work[index] - shares[index]):
         extra = min(work[index] - shares[index], budget)
         shares[index] += extra
         budget -= extra

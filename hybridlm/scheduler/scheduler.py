@@ -1,6 +1,7 @@
 """Decides who runs: queueing, admission, decode, preemption, and what a failure takes with it."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -64,8 +65,11 @@ class Scheduler:
         if sequence.private:
             self.cache.purge(sequence.leaf.root)
 
-    def schedule(self) -> Plan:
-        """Plan the next step. The one before may still be running."""
+    def schedule(self, trim: Callable[[int], int] | None = None) -> Plan:
+        """Plan the next step. The one before may still be running.
+
+        `trim` takes the number of tokens that could run, and may lower it.
+        """
         plan = Plan()
         self._waiting.update(dict.fromkeys(_relatives_together(list(self._arrived))))
         self._arrived.clear()
@@ -75,7 +79,7 @@ class Scheduler:
         if has_pages and budget:
             self._admit(plan, budget)
             prefilling = [seat for seat in self._running if seat.prefilling]
-            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend())
+            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim)
             for seat in prefilling:
                 if not seat.prefilling:
                     self.images.release(seat)
