@@ -1,7 +1,7 @@
 """Turns generated tokens into text, one at a time, and watches for stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hybridlm.inputs import Tokenizer
 from hybridlm.inputs.byte_level import is_byte_level, token_bytes
@@ -50,19 +50,22 @@ class Detokenizer:
         """Returns the stop string that this token completed, if any. Tokens after a stop or `finish` are ignored."""
         if self._finished or token_id in self._skipped or not (new := self._decoder.feed(token_id)):
             return None
-        if not self._stop:
-            self._shown.append(new)
-            return None
         tail = self._held + new
         if may_stop and (match := self._find_stop(tail)):
             start, stop = match
             self._shown.append(tail[: start + len(stop) if self._include_stop else start])
             self._finished = True
             return stop
-        certain = min(_open_match(tail, stop) for stop in self._stop)
+        certain = min((_open_match(tail, stop) for stop in self._stop), default=len(tail))
         self._shown.append(tail[:certain])
         self._held = tail[certain:]
         return None
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        """For an output that has no stop strings."""
+        for token_id in token_ids:
+            if token_id not in self._skipped:
+                self._shown.append(self._decoder.feed(token_id))
 
     def finish(self) -> None:
         """Releases what was held back, unless a stop string ended the text."""

@@ -135,7 +135,7 @@ class LLM:
                 finished.append(request)
 
         try:
-            self._loop.submit(requests, count)
+            self._loop.submit(requests, count, every_token=False)
             with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
                 while (num_finished := len(finished)) < len(requests):
                     progress.update(num_finished - progress.n)

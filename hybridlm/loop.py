@@ -41,6 +41,7 @@ class Loop:
         self._strands: dict[Sequence, Strand] = {}
         self._constrained: set[Sequence] = set()
         self._listeners: dict[Job, Callable[[Any], None]] = {}
+        self._watched: set[Job] = set()
         self._abandoned: list[Job] = []
         self._in_flight: _Step | None = None
         self._lock = threading.RLock()
@@ -54,12 +55,19 @@ class Loop:
         with self._lock:
             return not self._strands and self._in_flight is None
 
-    def submit[J: Job](self, requests: Iterable[J], listener: Callable[[J], None] | None = None) -> None:
-        """`listener` is called under the lock whenever a request has changed, and exactly once with it finished."""
+    def submit[J: Job](
+        self, requests: Iterable[J], listener: Callable[[J], None] | None = None, *, every_token: bool = True
+    ) -> None:
+        """`listener` is called under the lock when a strand ends, and exactly once with the request finished.
+
+        With `every_token`, it is called whenever the request has changed.
+        """
         with self._change():
             for request in requests:
                 if listener is not None:
                     self._listeners[request] = listener
+                    if every_token:
+                        self._watched.add(request)
                 if request.finished:  # it has no candidates to score
                     self._report(request)
                 for strand in request.strands:
@@ -175,27 +183,25 @@ class Loop:
 
     def _take_samples(self, seats: list[Seat], samples: Any) -> list[Seat]:
         """Returns the seats whose logits were not finite."""
-        columns = (column.tolist() for column in samples[:4])
-        broken = []
-        for index, (seat, token, finite, logprob, rank) in enumerate(zip(seats, *columns, strict=False)):
-            if seat.sequence.seat is not seat:
+        tokens, finite, logprobs = (column.tolist() for column in samples[:3])
+        completions, accept, broken = cast(dict[Sequence, Completion], self._strands), self.scheduler.accept, []
+        for index, seat in enumerate(seats):
+            if not seat.current:
                 continue
-            if not finite:
+            if not finite[index]:
                 broken.append(seat)
                 continue
-            completion: Any = self._strands[seat.sequence]
-            request = completion.job
-            ranking: Iterable[tuple[int, float]] = ()
-            if request.params.logprobs:
+            completion = completions[seat.sequence]
+            accept(seat, tokens[index])
+            if completion.logprobs is not None:
                 ranking = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
-            self.scheduler.accept(seat, token)
-            request.has_results = True
-            completion.advance(logprob, rank, ranking)
+                completion.record_ranking(logprobs[index], int(samples.ranks[index]), ranking)
+            completion.advance(tokens[index], logprobs[index])
             self._generated_tokens += 1
             if completion.finish_reason is not None:
                 self._retire(completion)
-            elif listener := self._listeners.get(request):
-                listener(request)
+            elif completion.job in self._watched:
+                self._listeners[completion.job](completion.job)
         return broken
 
     def _take_scores(self, seats: list[Seat], scores: list[Scores]) -> list[Seat]:
@@ -236,6 +242,7 @@ class Loop:
             self._listeners[request](request)
         if request.finished:
             self._listeners.pop(request, None)
+            self._watched.discard(request)
             self._cached_tokens += request.num_cached_tokens
             for strand in request.strands:
                 del strand.job

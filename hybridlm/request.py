@@ -15,6 +15,8 @@ from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOut
 from hybridlm.runner.row_settings import Sampling
 from hybridlm.sampling_params import SamplingParams
 
+_NO_TOKENS: frozenset[int] = frozenset()
+
 
 @dataclass(frozen=True)
 class RequestRules:
@@ -65,9 +67,12 @@ class Request(Job):
         self.text = text
         self.params = params
         self.rules = rules
-        self.num_generated = 0
         self.strands = self.completions = [Completion(self, index, seed, grammar) for index in range(params.n)]
         self.num_unfinished = params.n
+
+    @property
+    def num_generated(self) -> int:
+        return sum(len(each.sequence.tokens) - len(self.prompt.token_ids) for each in self.completions)
 
     def output(self) -> RequestOutput:
         """The request as it stands. Later tokens do not change what is returned."""
@@ -84,16 +89,21 @@ class Completion(Strand):
         max_length = min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
         super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1))
         high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
-        end_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else rules.eos_token_ids)
+        end_token_ids = _NO_TOKENS if params.ignore_eos else rules.eos_token_ids
+        if params.stop_token_ids:
+            end_token_ids = end_token_ids.union(params.stop_token_ids)
         self.sampling = Sampling(params, (high, low), prompt.token_ids, end_token_ids)
         self.constraint = None if grammar is None else Constraint(grammar, end_token_ids, params.min_tokens)
         self._index = index
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
-        self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self._detokenizer = None
         self._prompt_length = len(prompt.token_ids)
-        self._min_length = self._prompt_length + params.min_tokens
+        self._end_token_ids = end_token_ids
+        self._quiet_below = 0
+        """Below this length, only an end token needs a look. The text of the others is made when it is read."""
+        self._detokenized = self._prompt_length
         if rules.vocabulary is not None:
             self._detokenizer = Detokenizer(
                 rules.vocabulary,
@@ -102,23 +112,33 @@ class Completion(Strand):
                 include_stop_str_in_output=params.include_stop_str_in_output,
             )
 
-    def advance(self, logprob: float, rank: int, ranking: Iterable[tuple[int, float]]) -> None:
-        """Take in the token that was just added to the sequence. `ranking` starts with the most likely token."""
-        params, tokens = self.job.params, self.sequence.tokens
-        token = tokens[-1]
-        self.job.num_generated += 1
-        self._cumulative_logprob += logprob
-        if self._logprobs is not None:
-            ranked = [(other, value, place) for place, (other, value) in enumerate(ranking, 1) if other != token]
-            entries = [(token, logprob, rank), *ranked[: params.logprobs]]
-            token_text = self.job.rules.token_text
-            self._logprobs.append({id_: Logprob(value, place, token_text(id_)) for id_, value, place in entries})
+    def record_ranking(self, logprob: float, rank: int, ranking: Iterable[tuple[int, float]]) -> None:
+        """Of the token that was just added to the sequence. `ranking` starts with the most likely token."""
+        assert self.logprobs is not None
+        token, token_text = self.sequence.tokens[-1], self.job.rules.token_text
+        ranked = [(other, value, place) for place, (other, value) in enumerate(ranking, 1) if other != token]
+        entries = [(token, logprob, rank), *ranked[: self.job.params.logprobs]]
+        self.logprobs.append({id_: Logprob(value, place, token_text(id_)) for id_, value, place in entries})
 
-        constraint = self.constraint
-        is_end_token = token in self.sampling.end_token_ids if constraint is None else constraint.ends_with(token)
+    def advance(self, token: int, logprob: float) -> None:
+        """Take in the token that was just added to the sequence."""
+        self._cumulative_logprob += logprob
+        if len(self.sequence.tokens) >= self._quiet_below or token in self._end_token_ids:
+            self._examine(token)
+
+    def _examine(self, token: int) -> None:
+        params, tokens, constraint = self.job.params, self.sequence.tokens, self.constraint
+        self.job.has_results = True
+        if constraint is None and not params.stop:
+            self._quiet_below = self.sequence.max_length
+        self._detokenize(len(tokens) - 1)
+        self._detokenized = len(tokens)
+
+        is_end_token = token in self._end_token_ids if constraint is None else constraint.ends_with(token)
         shows_end_token = params.include_stop_str_in_output and constraint is None
         if self._detokenizer is not None and (shows_end_token or not is_end_token):
-            self._stop_reason = self._detokenizer.append(token, may_stop=len(tokens) > self._min_length)
+            may_stop = len(tokens) - self._prompt_length > params.min_tokens
+            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
         if is_end_token and token in (params.stop_token_ids or ()):
             self._stop_reason = token
         if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
@@ -130,12 +150,19 @@ class Completion(Strand):
         super().finish(reason)
         self.constraint = None
         if self._detokenizer is not None:
+            self._detokenize(len(self.sequence.tokens))
             self._detokenizer.finish()
 
+    def _detokenize(self, length: int) -> None:
+        if self._detokenizer is not None and self._detokenized < length:
+            self._detokenizer.extend(self.sequence.tokens[self._detokenized : length])
+            self._detokenized = length
+
     def output(self, skip_tokens: int = 0, skip_characters: int = 0) -> CompletionOutput:
+        self._detokenize(len(self.sequence.tokens))
         text = "" if self._detokenizer is None else self._detokenizer.text[skip_characters:]
         token_ids = self.sequence.tokens[self._prompt_length + skip_tokens :]
-        logprobs = None if self._logprobs is None else self._logprobs[skip_tokens:]
+        logprobs = None if self.logprobs is None else self.logprobs[skip_tokens:]
         return CompletionOutput(
             self._index, text, token_ids, self._cumulative_logprob, logprobs, self.finish_reason, self._stop_reason
         )

@@ -34,7 +34,10 @@ class DeviceGroup:
         return jax.tree.map(spread, arrays, jax.tree.broadcast(splits, arrays))
 
     def zeros(self, arrays: Any, splits: Any) -> Any:
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), self.describe(arrays, splits))
+        """From one program, as each shape by itself would cost a compilation."""
+        spread = self.describe(arrays, splits)
+        shardings = jax.tree.map(lambda array: array.sharding, spread)
+        return jax.jit(lambda: jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), spread), out_shardings=shardings)()
 
     def place(self, whole: np.ndarray | jax.Array, split: Split, dtype: DTypeLike) -> jax.Array:
         """Each part goes straight to its device, one after another."""

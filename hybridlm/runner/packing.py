@@ -1,21 +1,19 @@
 """Lays a plan out as the padded arrays of one bucket."""
 
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, DecodeRows, Prefill, Windows
-from hybridlm.scheduler import NO_PAGE, Decode, Limits, Plan
+from hybridlm.scheduler import NO_PAGE, Limits, Plan
 from hybridlm.scheduler.plan import NO_EMBEDDING
 from pallas_kernels import gated_delta, paged_attention
 
 
 def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_prefill: bool) -> Batch:
     num_rows = min(num_tokens, limits.max_num_seqs)
-    columns = np.fromiter(chain.from_iterable(plan.decodes), np.int32).reshape(-1, len(Decode._fields)).T
-    rows, positions, pages, slots, ring_counts, rotary_shifts = columns
+    rows, positions, pages, slots, ring_counts, rotary_shifts = plan.decodes.columns
     decode = DecodeRows(
         padded(positions + 1, num_rows, 0), padded(slots, num_rows, -1), padded(ring_counts, num_rows, 0)
     )
@@ -90,7 +88,7 @@ def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Pref
 def _windows(plan: Plan, size: int, num_tokens: int, num_rows: int, max_writes: int) -> Windows:
     """Follow each slot through the step, as the sources of the last `size` tokens that its state has consumed."""
     start = len(plan.decodes)
-    read_slots = [decode.slot for decode in plan.decodes]
+    read_slots: list[int] = []  # after those of the decodes
     loaded = num_tokens + np.arange(num_rows * size).reshape(num_rows, size)
     token_sources = padded(loaded[:start], num_tokens, 0)
     after_decode = np.column_stack([loaded[:start, 1:], np.arange(start)])
@@ -99,15 +97,15 @@ def _windows(plan: Plan, size: int, num_tokens: int, num_rows: int, max_writes: 
     for segment in plan.segments:
         slot, end = segment.read_slot, start + len(segment.tokens)
         if slot not in written and slot not in unwritten:
-            unwritten[slot] = loaded[len(read_slots)]
+            unwritten[slot] = loaded[len(plan.decodes) + len(read_slots)]
             read_slots.append(slot)
         history = np.concatenate([written[slot] if slot in written else unwritten[slot], np.arange(start, end)])
         token_sources[start:end] = np.lib.stride_tricks.sliding_window_view(history[:-1], size)
         written[segment.write_slot] = history[-size:]
         start = end
     return Windows(
-        read_slots=padded(read_slots, num_rows, ZERO_SLOT),
+        read_slots=padded(np.append(plan.decodes.slots, read_slots), num_rows, ZERO_SLOT),
         token_sources=token_sources,
-        write_slots=padded([*read_slots[: len(plan.decodes)], *written], max_writes, -1),
+        write_slots=padded(np.append(plan.decodes.slots, list(written)), max_writes, -1),
         window_sources=padded(np.vstack([after_decode, *written.values()]), max_writes, 0),
     )

@@ -84,5 +84,6 @@ class RowSettings:
 
     def gather(self, rows: Any, positions: Any) -> SamplerInputs:
         """`positions` are those of the tokens to be drawn."""
-        columns = {name: self._table[name][rows] for name in self._table.dtype.names or ()}
+        chosen = self._table.take(rows)
+        columns = {name: chosen[name] for name in chosen.dtype.names or ()}
         return SamplerInputs(row=rows, position=positions, **columns)

@@ -1,8 +1,10 @@
 """One forward pass, as the runner receives it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.allocators import Ints, Keys
@@ -25,6 +27,21 @@ class Decode(NamedTuple):
     slot: int
     ring_count: int = 0
     rotary_shift: int = 0
+
+
+class Decodes:
+    """A step's decodes by column, as an object for each would cost more than the rest of its planning."""
+
+    def __init__(self, fields: Sequence[int] = ()) -> None:
+        """`fields` are those of one `Decode` after another."""
+        self.columns: Ints = np.array(fields, np.int32).reshape(-1, len(Decode._fields)).T
+        self.slots: Ints = self.columns[Decode._fields.index("slot")]
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __iter__(self) -> Iterator[Decode]:
+        return map(Decode._make, self.columns.T.tolist())
 
 
 class Encode(NamedTuple):
@@ -68,7 +85,7 @@ class Plan:
     """New seats, each with the pages of all its tokens so far."""
     encodes: list[Encode] = field(default_factory=list)
     """To be done before the forward pass, which reads them."""
-    decodes: list[Decode] = field(default_factory=list)
+    decodes: Decodes = field(default_factory=Decodes)
     trees: list[list[Segment]] = field(default_factory=list)
     """The segments of a tree run in order. Trees are independent of one another."""
     sampled: list[Seat] = field(default_factory=list)
@@ -85,7 +102,7 @@ class Plan:
 
     def check(self) -> None:
         """Raise if two parts that run side by side could race for a slot. No kernel would notice."""
-        writers = {decode.slot: -1 - index for index, decode in enumerate(self.decodes)}
+        writers = dict.fromkeys(self.decodes.slots.tolist(), -1)
         safe = len(writers) == len(self.decodes)
         for index, tree in enumerate(self.trees):
             safe &= all(writers.setdefault(segment.write_slot, index) == index for segment in tree)

@@ -13,7 +13,7 @@ from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
-from hybridlm.scheduler.plan import Decode, Plan
+from hybridlm.scheduler.plan import Decodes, Plan
 from hybridlm.scheduler.prefill import PrefillPlanner
 from hybridlm.scheduler.sequence import Seat, Sequence
 
@@ -154,12 +154,13 @@ class Scheduler:
             self._preempt(next(reversed(self._running)), back_up=True)
             decoding = [seat for seat in decoding if seat.current]
         ring_length = self._limits.ring_length or 1
+        fields: list[int] = []
         for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
-            shift = seat.sequence.rotary_shift
-            plan.decodes.append(Decode(seat.row, seat.position, page, seat.slot, seat.ring_count, shift))
+            fields += seat.row, seat.position, page, seat.slot, seat.ring_count, seat.sequence.rotary_shift
             seat.ring_count = (seat.ring_count + 1) % ring_length
             seat.pages.append(page)
             seat.position += 1
+        plan.decodes = Decodes(fields)
         plan.sampled += decoding
         return True
 

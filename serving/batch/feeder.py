@@ -61,7 +61,7 @@ class Feeder:
             self._tasks[request] = task
             self._account(request, 1)
         self._unfinished[task] = len(task.requests)
-        self._loop.submit(task.requests, self._note_change)
+        self._loop.submit(task.requests, self._note_change, every_token=False)
 
     def _note_change(self, request: Request) -> None:
         if request.finished:

@@ -92,7 +92,7 @@ def test_ctrl_c_aborts_the_call_and_keeps_the_engine_and_its_cache(llm, oracle, 
 
 
 def test_ctrl_c_before_a_call_is_submitted_harms_no_other(llm, oracle, monkeypatch):
-    def interrupted(*_):
+    def interrupted(*_, **__):
         raise KeyboardInterrupt
 
     llm.engine.add_request("bystander", prompt(tokens(9, 3)), greedy())

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from hybridlm.scheduler import Decode, Plan, Segment
+from hybridlm.scheduler import Decode, Decodes, Plan, Segment
 from tests.prompts import distinct_tokens, three_level_tree, tokens
 from tests.scheduler.simulation import POISON, Simulation, cached_tokens
 
@@ -182,7 +182,7 @@ def test_running_out_of_pages_preempts():
 def test_a_plan_with_a_race_is_refused(decode_slots, trees):
     one = np.ones(1, np.int32)
     plan = Plan(
-        decodes=[Decode(0, 0, 0, slot) for slot in decode_slots],
+        decodes=Decodes([field for slot in decode_slots for field in Decode(0, 0, 0, slot)]),
         trees=[[Segment(one, one, 0, 0, read, write, False) for read, write in tree] for tree in trees],
     )
     with pytest.raises(RuntimeError, match="writes a slot"):
