@@ -6,24 +6,28 @@ import os
 import platform
 import tempfile
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.shapes import SHAPES, write_config
-from hybridlm import LLM, RequestOutput
+from benchmarks.shapes import SHAPES, write_config, write_thin_config
+from hybridlm import LLM, RequestOutput, SamplingParams
 from hybridlm.runner.device import find_device
 from serving.flags import add_engine_flags, engine_options
 
 TOKEN_IDS = (20, 250)  # ordinary tokens in any vocabulary
 
+type Answer = list[tuple[int, float]]
+"""Tokens, each with its log-probability."""
+
 
 def add_common_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", default="0.8B", help=f"{', '.join(SHAPES)} for random weights, or any model")
+    parser.add_argument("--model", default="0.8B", help=f"{', '.join(SHAPES)} or thin for random weights, or any model")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     add_engine_flags(parser)
@@ -36,6 +40,9 @@ def model_options(arguments: Namespace, *, with_tower: bool = False) -> Iterator
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model in SHAPES:
             write_config(arguments.model, Path(folder), with_tower=with_tower)
+        elif arguments.model == "thin":
+            write_thin_config(Path(folder))
+        if os.listdir(folder):
             options |= {"model": folder, "load_format": "dummy"}
         yield options
 
@@ -45,16 +52,48 @@ def open_engine(arguments: Namespace, *, with_tower: bool = False, **overrides: 
         return LLM(**options | overrides)
 
 
-def check_agreement(first: list[RequestOutput], second: list[RequestOutput], arguments: Namespace) -> None:
+def answers_of(results: Iterable[RequestOutput]) -> list[Answer]:
+    """Of requests that asked for `logprobs`."""
+    completions = (result.outputs[0] for result in results)
+    return [
+        [(token, entry[token].logprob) for token, entry in zip(each.token_ids, each.logprobs or [], strict=True)]
+        for each in completions
+    ]
+
+
+def check_answers(first: list[Answer], second: list[Answer], tolerance: float, what: str = "The two runs") -> None:
     """Greedy runs, up to the first token that differs. Random weights have near ties, but the best values agree."""
-    tolerance = 1e-3 if find_device().dtype(getattr(arguments, "dtype", "auto")) == "float32" else 0.25
     for left, right in zip(first, second, strict=True):
-        for ours, theirs in zip(left.outputs[0].logprobs or [], right.outputs[0].logprobs or [], strict=True):
-            (one,), (other,) = ours.values(), theirs.values()
-            if not math.isclose(one.logprob, other.logprob, abs_tol=tolerance):
-                raise SystemExit(f"The two runs disagree on a log-probability: {one.logprob} and {other.logprob}.")
-            if ours.keys() != theirs.keys():
+        for (token, one), (other_token, other) in zip(left, right, strict=True):
+            if not math.isclose(one, other, abs_tol=tolerance):
+                raise SystemExit(f"{what} disagree on a log-probability: {one} and {other}.")
+            if token != other_token:
                 break
+
+
+def tolerance(arguments: Namespace) -> float:
+    return 1e-3 if find_device().dtype(getattr(arguments, "dtype", "auto")) == "float32" else 0.25
+
+
+def check_agreement(first: list[RequestOutput], second: list[RequestOutput], arguments: Namespace) -> None:
+    check_answers(answers_of(first), answers_of(second), tolerance(arguments))
+
+
+def check_decode(llm: LLM, prompt: list[int], arguments: Namespace) -> None:
+    """For a benchmark with no second run to compare: decode must give what a prefill of the same tokens does."""
+    (decoded,) = answers_of(llm.generate({"prompt_token_ids": prompt}, greedy(4), use_tqdm=False))
+    llm.reset_prefix_cache()
+    longer = {"prompt_token_ids": prompt + [token for token, _ in decoded[:-1]]}
+    prefilled = answers_of(llm.generate(longer, greedy(1), use_tqdm=False))
+    check_answers([decoded[-1:]], prefilled, tolerance(arguments), "Decode and prefill")
+
+
+def greedy(new_tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=0)
+
+
+def random_tokens(count: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(*TOKEN_IDS, count).tolist()
 
 
 def hardware() -> str:
@@ -66,11 +105,13 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {name}"
 
 
-def write_report(arguments: Namespace, figures: dict[str, Any]) -> None:
+def write_report(arguments: Namespace, figures: dict[str, Any], peers: Mapping[str, str] | None = None) -> None:
+    """`peers` are the versions of other engines."""
     if arguments.json:
+        versions = {"python": platform.python_version(), "jax": version("jax"), "flax": version("flax")}
         report = {
             "hardware": hardware(),
-            "versions": {"python": platform.python_version(), "jax": version("jax"), "flax": version("flax")},
+            "versions": versions | dict(peers or {}),
             "arguments": {name: value for name, value in vars(arguments).items() if name != "json"},
             "figures": figures,
         }

@@ -1,12 +1,12 @@
 """Times whole decode steps with ReplaySSM and without, over whole flush cycles."""
 
 import statistics
-import time
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from benchmarks.common import add_common_flags, check_agreement, hardware, open_engine, write_report
-from hybridlm import LLM, RequestOutput, SamplingParams
+from benchmarks.timing import decode_steps
+from hybridlm import LLM, RequestOutput
 from hybridlm.options import Options
 
 
@@ -34,16 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _decode(llm: LLM, batch: int, steps: int) -> tuple[list[RequestOutput], float]:
-    """The outputs, and the seconds per step from one token of the whole batch to the token `steps` later."""
-    params = SamplingParams(temperature=0, max_tokens=steps + 3, ignore_eos=True, logprobs=0)
-    for index in range(batch):
-        llm.engine.add_request(str(index), {"prompt_token_ids": [20 + index % 200, 21]}, params)
-    outputs: list[RequestOutput] = []
-    arrivals = []
-    while llm.engine.has_unfinished_requests():
-        if outputs := llm.engine.step():
-            arrivals.append(time.perf_counter())
-    return outputs, (arrivals[1 + steps] - arrivals[1]) / steps
+    return decode_steps(llm, [{"prompt_token_ids": [20 + index % 200, 21]} for index in range(batch)], steps)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,19 @@
 """The sizes of the released dense Qwen3.5 models, for runs on random weights."""
 
 import json
+import shutil
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from hybridlm.models.checkpoint import DEMO_FOLDER, Checkpoint
+from hybridlm.models.decoder import Decoder
+from hybridlm.models.families import qwen3_5
+from hybridlm.models.weights import parameters, randomize_weights
+from hybridlm.runner.device import find_group
 
 _NAMES = (
     "hidden_size",
@@ -28,7 +38,8 @@ IMAGE_TOKEN_ID = 248_056
 
 def write_config(size: str, folder: Path, *, with_tower: bool = False) -> None:
     """The sizes that are left out are the same in every release, and are the loader's defaults."""
-    common = {"vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_theta": 1e7}
+    rotary = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    common = {"vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_parameters": rotary}
     text = common | dict(zip(_NAMES, SHAPES[size], strict=True))
     config: dict[str, Any] = {"model_type": "qwen3_5", "text_config": text}
     if with_tower:
@@ -37,3 +48,26 @@ def write_config(size: str, folder: Path, *, with_tower: bool = False) -> None:
         processor = {"min_pixels": 1 << 16, "max_pixels": 1 << 24, "image_mean": 0.5, "image_std": 0.5}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_thin_config(folder: Path) -> None:
+    """The 0.8B's layers, and so its arrays, at the demo model's widths and with its tokenizer. It hides no overhead."""
+    config = json.loads((DEMO_FOLDER / "config.json").read_text())
+    config |= {"num_hidden_layers": 24, "layer_types": None, "max_position_embeddings": 262_144}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(DEMO_FOLDER / name, folder)
+
+
+def write_checkpoint(size: str, folder: Path) -> None:
+    """Random float32 weights in transformers' text-only layout, which other engines can load too."""
+    write_config(size, folder)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    (folder / "config.json").write_text(json.dumps(text | {"model_type": "qwen3_5_text"}))
+    model = Decoder(Checkpoint(folder, None, None).config, "float32")
+    randomize_weights(model, 0, find_group(1))
+    tensors = {
+        qwen3_5.tensor_sources(model.config, name)[-1].name: np.asarray(param.get_value())
+        for name, param in parameters(model).items()
+    }
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
