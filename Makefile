@@ -1,10 +1,11 @@
-# Every target makes the environment that it needs, with uv if that is installed and with pip if not.
+# Every target but gpu-check and gpu-tune makes the environment that it needs, with uv if installed and pip if not.
 
 # The JAX release under test. .ci/run also runs the kernel tests on the newest that pyproject.toml allows.
 JAX ?= 0.11.2
 UV ?= $(shell command -v uv)
 PYTHON ?= $(shell for name in python3 python3.12 python3.13 python3.14; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
+python = $(or $(PYTHON),$(error hybridlm needs Python 3.12 or newer. Install that or uv, or set PYTHON))
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 DEV := .venv-jax$(JAX)
 comma := ,
@@ -14,7 +15,7 @@ ifneq ($(UV),)
 create = $(UV) venv --quiet --allow-existing $(1)
 install = $(UV) pip install --quiet --python $(1) $(2)
 else
-create = $(or $(PYTHON),$(error hybridlm needs Python 3.12 or newer. Install that or uv, or set PYTHON)) -m venv $(1)
+create = $(python) -m venv $(1)
 install = $(1)/bin/python -m pip install --quiet $(2)
 endif
 
@@ -22,7 +23,7 @@ endif
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -I. --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	serving/proto/hybridlm.proto
 
-.PHONY: demo test test-kernels test-slow lint stubs
+.PHONY: demo test test-kernels test-slow gpu-check gpu-tune lint stubs
 
 demo: .venv/.installed
 	.venv/bin/hybridlm demo
@@ -35,6 +36,13 @@ test-kernels: $(DEV)/.installed
 
 test-slow: $(DEV)/.installed
 	$(DEV)/bin/pytest -m slow -s
+
+# These two install nothing: they use the packages that PYTHON has. Flags go in ARGS, as in ARGS=--toy.
+gpu-check:
+	$(python) -m benchmarks.gpu.check $(ARGS)
+
+gpu-tune:
+	$(python) -m benchmarks.gpu.tune $(ARGS)
 
 lint: $(DEV)/.installed .venv-protoc/.installed
 	fresh=$$(mktemp -d) && $(call protoc,$$fresh) && for stub in $$fresh/serving/proto/*; do \

@@ -1,0 +1,94 @@
+"""Every kernel behind one signature, on the XLA back end or in Pallas with any tiles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from pallas_kernels import Backend, grouped_matmul, paged_attention
+from pallas_kernels.grouped_matmul import pallas_matmul
+from pallas_kernels.paged_attention import pallas_decode as attention_decode
+from pallas_kernels.paged_attention import pallas_prefill as attention_prefill
+from pallas_kernels.recurrent import dispatch, pallas_decode, pallas_replay
+from pallas_kernels.recurrent.rule import Rule, Tokens
+from pallas_kernels.tiles import Tiles
+
+type State = tuple[Any, ...]
+"""What an operation updates in place: nothing, a pool, or a pool and a ring."""
+type Operation = Callable[..., tuple[jax.Array, State]]
+"""(variant, state, *operands) -> out, state. Equal operations share their compiled programs."""
+
+
+class Variant(NamedTuple):
+    backend: Backend
+    tiles: Tiles | None = None  # None for those of the shipped table
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"interpret": self.backend == "interpret", "tiles": self.tiles}
+
+
+XLA = Variant("xla")
+
+
+@dataclass(frozen=True)
+class Scan:
+    rule: Rule
+
+    def __call__(self, variant: Variant, state: State, tokens: Tokens, table: Any) -> tuple[jax.Array, State]:
+        if variant == XLA:
+            out, pool = dispatch.scan(self.rule, tokens, state[0], table, "xla")
+        else:
+            out, pool = self.rule.pallas_scan(tokens, state[0], table, **variant.keywords)
+        return out, (pool,)
+
+
+@dataclass(frozen=True)
+class Decode:
+    rule: Rule
+
+    def __call__(self, variant: Variant, state: State, tokens: Tokens, slots: jax.Array) -> tuple[jax.Array, State]:
+        arguments = self.rule, tokens, state[0], slots, slots
+        if variant == XLA:
+            out, pool = dispatch.decode(*arguments, "xla")
+        else:
+            out, pool = pallas_decode.decode(*arguments, **variant.keywords)
+        return out, (pool,)
+
+
+@dataclass(frozen=True)
+class Replay:
+    rule: Rule
+
+    def __call__(
+        self, variant: Variant, state: State, tokens: Tokens, slots: jax.Array, rows: jax.Array, counts: jax.Array
+    ) -> tuple[jax.Array, State]:
+        arguments = self.rule, tokens, state[0], state[1], slots, rows, counts
+        if variant == XLA:
+            out, pool, ring = dispatch.replay_decode(*arguments, "xla")
+        else:
+            out, pool, ring = pallas_replay.decode(*arguments, **variant.keywords)
+        return out, (pool, ring)
+
+
+def attend_prefill(variant: Variant, state: State, *operands: Any) -> tuple[jax.Array, State]:
+    return _attend(paged_attention.prefill, attention_prefill.prefill, variant, operands), state
+
+
+def attend_decode(variant: Variant, state: State, *operands: Any) -> tuple[jax.Array, State]:
+    return _attend(paged_attention.decode, attention_decode.decode, variant, operands), state
+
+
+def _attend(
+    public: Callable[..., jax.Array], kernel: Callable[..., jax.Array], variant: Variant, operands: tuple[Any, ...]
+) -> jax.Array:
+    if variant == XLA:
+        return public(*operands, backend="xla")
+    return kernel(*operands, scale=operands[0].shape[2] ** -0.5, **variant.keywords)
+
+
+def multiply_groups(variant: Variant, state: State, *operands: jax.Array) -> tuple[jax.Array, State]:
+    if variant == XLA:
+        return grouped_matmul.matmul(*operands, backend="xla"), state
+    return pallas_matmul.matmul(*operands, **variant.keywords), state
