@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from hybridlm.layers.batch import Batch, PoolSizes, StepContext, write_rows
+from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.layers.dense import Linear, RMSNorm
-from hybridlm.layers.rotary import frequencies, interleaved_axes, rotate
+from hybridlm.layers.projections import project_each
+from hybridlm.layers.rotary import frequencies, interleaved_axes
 from hybridlm.parallel.split import Section, Split
-from pallas_kernels import paged_attention
+from pallas_kernels import attention_inputs, paged_attention
 
 
 class PagePool(NamedTuple):
@@ -53,6 +54,7 @@ class AttentionConfig:
 class Attention(nnx.Module):
     def __init__(self, config: AttentionConfig, hidden_size: int, eps: float, dtype: DTypeLike) -> None:
         self.config = config
+        self.eps = eps
         heads = Section("heads", config.heads, config.head_size)
         kv_heads = Section("shared", config.kv_heads, config.head_size)
         self.q_proj = Linear(hidden_size, (heads._replace(width=(1 + config.gated) * config.head_size),), dtype)
@@ -65,19 +67,21 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array, pool: PagePool, context: StepContext) -> tuple[jax.Array, PagePool]:
         config, batch, tokens = self.config, context.batch, len(x)
-        q = self.q_proj(x).reshape(tokens, -1, (1 + config.gated) * config.head_size)
-        k = self.k_proj(x).reshape(tokens, -1, config.head_size)
-        v = self.v_proj(x).reshape(tokens, -1, config.head_size)
-        if config.gated:
-            q, gate = jnp.split(q, 2, axis=-1)
-            q, k = self.q_norm(q), self.k_norm(k)
-        if config.rotary_size:
-            angles = self._angles(batch)[:, None]
-            q, k = rotate(q, angles), rotate(k, angles)
-        q, k = q.astype(v.dtype), k.astype(v.dtype)
-
-        # Written before any is read, so a segment sees the pages that another one fills in this step.
-        pool = PagePool(write_rows(pool.keys, batch.write_pages, k), write_rows(pool.values, batch.write_pages, v))
+        projected, k, v = project_each(x, self.q_proj, self.k_proj, self.v_proj, backend=context.backend)
+        projected = projected.reshape(tokens, -1, (1 + config.gated) * config.head_size)
+        # The pages are written before any is read, so a segment sees those that another one fills in this step.
+        q, keys, values = attention_inputs.prepare(
+            projected,
+            k.reshape(tokens, -1, config.head_size),
+            v.reshape(tokens, -1, config.head_size),
+            *pool,
+            batch.write_pages,
+            norm_weights=(self.q_norm.weight[...], self.k_norm.weight[...]) if config.gated else None,
+            eps=self.eps,
+            angles=self._angles(batch) if config.rotary_size else None,
+            backend=context.backend,
+        )
+        pool = PagePool(keys, values)
         rows, pages = context.num_decode_rows, (*pool, context.page_table)
         decoded = paged_attention.decode(
             q[:rows], *pages, batch.rows[:rows], batch.decode.lengths, scale=config.scale, backend=context.backend
@@ -89,7 +93,7 @@ class Attention(nnx.Module):
             )
         out = context.merge(decoded, prefilled)
         if config.gated:
-            out *= jax.nn.sigmoid(gate.astype(jnp.float32))
+            out *= jax.nn.sigmoid(projected[:, :, config.head_size :].astype(jnp.float32))
         return self.o_proj(out.reshape(tokens, -1)), pool
 
     def _angles(self, batch: Batch) -> jax.Array:

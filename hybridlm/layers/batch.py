@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import Backend
+from pallas_kernels.convolution import Windows
 from pallas_kernels.gated_delta import ChunkTable
 from pallas_kernels.paged_attention import QueryTable
+from pallas_kernels.rows import write_rows as write_rows
 
 
 class PoolSizes(NamedTuple):
@@ -27,18 +29,6 @@ class DecodeRows(NamedTuple):
     lengths: jax.Array
     slots: jax.Array
     ring_counts: jax.Array
-
-
-class Windows(NamedTuple):
-    """Where the convolution finds each token's W predecessors.
-
-    A source indexes the packed tokens followed by the windows of `read_slots`, oldest token first.
-    """
-
-    read_slots: jax.Array  # [R]
-    token_sources: jax.Array  # [T, W]
-    write_slots: jax.Array  # [S], -1 for none
-    window_sources: jax.Array  # [S, W]
 
 
 class Prefill(NamedTuple):
@@ -77,22 +67,10 @@ class StepContext(NamedTuple):
         return jnp.pad(decoding, (0, len(self.batch.rows) - len(decoding))) | (self.batch.prefill.tokens >= 0)
 
     def merge(self, decoded: jax.Array, prefilled: jax.Array | None) -> jax.Array:
-        """Join kernel outputs, [R, H, D] and [T, H, D], by selection: a row that a kernel skipped may hold NaN."""
-        decoded = jnp.where(self.batch.decode.lengths[:, None, None] > 0, decoded, 0)
-        if prefilled is None or self.batch.prefill is None:
-            return decoded
-        decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
-        return jnp.where(self.batch.prefill.tokens[:, None, None] >= 0, prefilled, decoded)
-
-
-def read_rows(pool: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`pool[indices]`, and the pool to write to afterwards.
-
-    The barrier finishes the read before that write. Fused into its users, the read would make XLA copy the pool.
-    """
-    return jax.lax.optimization_barrier((pool.at[indices].get(mode="clip"), pool))
-
-
-def write_rows(pool: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    """`pool[indices] = rows`, leaving out the indices that are -1."""
-    return pool.at[indices].set(rows, mode="drop", wrap_negative_indices=False)
+        """Join kernel outputs, [R or more, H, D] and [T, H, D], by selection: a row that was skipped may hold NaN."""
+        count, decoding = self.num_decode_rows, self.batch.decode.lengths[:, None, None] > 0
+        if prefilled is None:
+            return jnp.where(decoding, decoded, 0)
+        # In place, which touches R rows. Padding `decoded` would write all T.
+        joined = prefilled.at[:count].set(jnp.where(decoding, decoded[:count], prefilled[:count]))
+        return jnp.where(self.live[:, None, None], joined, 0)

@@ -11,10 +11,11 @@ from jax.typing import DTypeLike
 from hybridlm.layers.batch import StepContext
 from hybridlm.layers.convolution import CausalConvolution
 from hybridlm.layers.dense import Linear, parameter
+from hybridlm.layers.projections import project_each
 from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
 from hybridlm.parallel import collectives
 from hybridlm.parallel.split import Section
-from pallas_kernels import ssd
+from pallas_kernels import gates, ssd
 from pallas_kernels.ssd import replay
 
 _RULE = Rule(ssd.scan, ssd.decode, replay.decode)
@@ -66,16 +67,11 @@ class Mamba2(nnx.Module):
         self.out_proj = Linear(values, hidden_size, dtype)
 
     def __call__(self, x: jax.Array, pool: RecurrentPool, context: StepContext) -> tuple[jax.Array, RecurrentPool]:
-        config, tokens = self.config, len(x)
-        projected = self.in_proj_xbc(x)
-        mixed, windows = self.conv1d(projected, pool.windows, context.batch.windows)
-        value_width = config.values.part_length(collectives.num_devices())
-        values, keys = jnp.split(jax.nn.silu(mixed).astype(projected.dtype), [value_width], axis=1)
-        values = values.reshape(tokens, -1, config.value_size)
-        b, c = jnp.split(keys.reshape(tokens, -1, config.key_size), 2, axis=1)
-        dt = jnp.clip(jax.nn.softplus(self.in_proj_dt(x, jnp.float32) + self.dt_bias[...]), *config.step_limits)
-        log_gate = -jnp.exp(self.A_log[...]) * dt
+        projected, z = project_each(x, self.in_proj_xbc, self.in_proj_z, backend=context.backend)
+        (values, b, c), windows = self.conv1d(projected, pool.windows, context)
+        weights, limits = (self.in_proj_dt.weight[...], self.A_log[...], self.dt_bias[...]), self.config.step_limits
+        log_gate, dt = gates.ssd(x.astype(projected.dtype), *weights, limits=limits, backend=context.backend)
 
         out, pool = _RULE.advance((c, b, values, log_gate, dt), pool._replace(windows=windows), context)
-        out = (out + self.D[...][:, None] * values).reshape(tokens, -1)
-        return self.out_proj(self.norm(out * jax.nn.silu(self.in_proj_z(x).astype(jnp.float32)))), pool
+        out = (out + self.D[...][:, None] * values).reshape(z.shape)
+        return self.out_proj(self.norm(out * jax.nn.silu(z.astype(jnp.float32)))), pool

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from hybridlm.layers.batch import PoolSizes, StepContext, read_rows, write_rows
+from hybridlm.layers.batch import PoolSizes, StepContext
 from hybridlm.parallel.split import Section, Split
 from pallas_kernels import Backend
 from pallas_kernels.gated_delta import replay
+from pallas_kernels.rows import read_rows, write_rows
 
 
 class RecurrentPool(NamedTuple):
@@ -92,8 +93,12 @@ class Rule(NamedTuple):
         self, operands: tuple[jax.Array, ...], pool: RecurrentPool, context: StepContext
     ) -> tuple[jax.Array, RecurrentPool]:
         """Take the decode rows and the segments through their states. Returns [T, value heads, value size]."""
-        batch, backend, count = context.batch, context.backend, context.num_decode_rows
-        _, slots, ring_counts = batch.decode
+        batch, backend = context.batch, context.backend
+        # A kernel skips padding rows for free, whereas cutting the decode rows out costs a launch for each operand.
+        count = context.num_decode_rows if backend == "xla" else len(batch.rows)
+        padding = 0, count - context.num_decode_rows
+        slots = jnp.pad(batch.decode.slots, padding, constant_values=-1)
+        ring_counts = jnp.pad(batch.decode.ring_counts, padding)
         rows = [operand[:count] for operand in operands]
         states, ring = pool.states, pool.ring
         if ring is None:

@@ -1,7 +1,5 @@
-"""Rotary positions, for the decoder's attention and the vision tower's."""
+"""The frequencies of rotary positions, for the decoder's attention and the vision tower's."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 
@@ -17,11 +15,3 @@ def interleaved_axes(count: int, sections: tuple[int, ...]) -> np.ndarray:
     """
     turn, axis = np.divmod(np.arange(count), 3)
     return np.where(turn < np.array(sections)[axis], axis, 0)
-
-
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """With n angles, turn feature i with feature n + i. Features from 2n on stay as they are."""
-    count = angles.shape[-1]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second, rest = jnp.split(x, [count, 2 * count], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -17,9 +17,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hybridlm.inputs.images.settings import CHANNELS, PatchShape
-from hybridlm.layers.batch import write_rows
 from hybridlm.layers.dense import Affine, LayerNorm, parameter, project
-from hybridlm.layers.rotary import frequencies, rotate
+from hybridlm.layers.rotary import frequencies
+from pallas_kernels.attention_inputs import rotate
+from pallas_kernels.rows import write_rows
 
 _NORM_EPS = 1e-6
 

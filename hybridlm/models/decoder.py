@@ -99,15 +99,19 @@ class Decoder(nnx.Module):
         """embeddings: [T, hidden]. Returns the residual stream, float32 [T, hidden], and the updated pools."""
         residual = embeddings.astype(jnp.float32) * self.config.embedding_scale
         updated: Pools = []
-        for layer in self.layers:
+        # The scopes name each launch's layer, in a profile and for `benchmarks.compiled`.
+        for index, layer in enumerate(self.layers):
             if layer.config.mixer:
-                term, pool = layer.mixer(layer.input_layernorm(residual), pools[len(updated)], context)
-                # Or XLA puts all layers' writes to the windows off until the end, and keeps their activations for them.
-                term, pool = jax.lax.optimization_barrier((term, pool))
-                residual = self._add(residual, term)
+                kind = "attention" if isinstance(layer.config.mixer, AttentionConfig) else "recurrent"
+                with jax.named_scope(f"{kind}_{index}"):
+                    term, pool = layer.mixer(layer.input_layernorm(residual), pools[len(updated)], context)
+                    # Or XLA puts all layers' writes to the windows off until the end, and keeps their operands alive.
+                    term, pool = jax.lax.optimization_barrier((term, pool))
+                    residual = self._add(residual, term)
                 updated.append(pool)
             if layer.config.mlp:
-                residual = self._add(residual, layer.mlp(layer.post_attention_layernorm(residual), context))
+                with jax.named_scope(f"mlp_{index}"):
+                    residual = self._add(residual, layer.mlp(layer.post_attention_layernorm(residual), context))
         return residual, updated
 
     def logits(self, residual: jax.Array) -> jax.Array:

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import jax
 
+from benchmarks.compiled.absent_gpu import CARDS, absent_gpus
+from benchmarks.compiled.steps import compile_program, layer_costs, step_launches
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.device import Device
-from hybridlm.runner.programs import COMPILER_OPTIONS, Programs, pool_sizes
+from hybridlm.runner.programs import Programs, pool_sizes
 from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
 from tests.engine.support import released_shapes
-from tests.gpu_compile.harness import CARDS, absent_gpus, compile_for
 
 _TRANSFERS = (ProgramId("settle", 1), ProgramId("write_slot", 1), ProgramId("write_pages", 256))
 
@@ -36,17 +37,15 @@ class _Engine:
         self.programs = Programs(model, DeviceGroup(absent_gpus(gpu, devices)), self.limits, "pallas", 20, tower)
 
     def compile(self, program_id):
-        function, arguments, donated = self.programs.define(program_id)
-        program, kernels = compile_for(
-            self.gpu, function, *arguments, donate_argnums=donated, compiler_options=dict(COMPILER_OPTIONS)
-        )
+        _, arguments, donated = self.programs.define(program_id)
+        program, kernels = compile_program(self.gpu, self.programs, program_id)
+        is_step = program_id.kind in ("prefill", "decode")
+        launches = step_launches(program, self.programs, program_id) if is_step else []
         analysis, text = program.memory_analysis(), program.as_text()
         pools = jax.tree.map(_part, arguments[0])
         # An expert layer must read its weights where they lie, too.
         stacks = [weight for weight in map(_part, jax.tree.leaves(arguments[1])) if weight.ndim == 3]
-        large = jax.tree.leaves(pools[:2] if program_id.kind in ("prefill", "decode") else pools) + [
-            weight for weight in stacks if weight.size > 2**24
-        ]
+        large = jax.tree.leaves(pools[:2] if is_step else pools) + [weight for weight in stacks if weight.size > 2**24]
         shapes = "|".join({",".join(map(str, array.shape)) for array in large})
         return {
             "kernels": sorted(set(kernels)),
@@ -55,7 +54,9 @@ class _Engine:
             "temporary": analysis.temp_size_in_bytes,
             "added": analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes,
             "arguments": [size_in_bytes(jax.tree.map(_part, argument)) for argument in arguments],
-            "copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", text),
+            "copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", text)
+            + [launch for launch in launches if launch.copies],
+            "layers": layer_costs(launches),
             "recomputed": ".remat" in text,
             "collectives": len(
                 re.findall(r" (?:all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(", text)

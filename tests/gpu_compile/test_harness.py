@@ -1,36 +1,56 @@
 """The harness cannot pass by seeing nothing."""
 
+import shutil
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.compiled.absent_gpu import compile_for
+from benchmarks.compiled.launches import find_launches
 from pallas_kernels import triton
 from tests.gpu_compile import harness
 
 
-def compile_oversized_kernel():
+def compile_wasteful_program():
+    """A kernel that spills in one layer, a weight transposed for it in another, and a few rows of a pool in a third."""
+
     def kernel(x_ref, out_ref):
         x = x_ref[...]
         out_ref[...] = x / jnp.sum(x)
 
+    def program(weight, pool, rows):
+        with jax.named_scope("mlp_0"):
+            flat = weight.T.ravel()
+        with jax.named_scope("recurrent_1"):
+            (out,) = launch(kernel)(flat)
+        with jax.named_scope("attention_2"):
+            return out, pool.at[rows].get(mode="clip")
+
     array = jax.ShapeDtypeStruct((2**13,), "float32")  # 256 values for each thread, which has 255 registers
     launch = partial(triton.launch, name="gated_delta_oversized", grid=(1,), outputs=(array,), warps=1, interpret=False)
-    return harness.compile_for("h100", launch(kernel), array)[1]
+    weight, pool = jax.ShapeDtypeStruct((64, 128), "float32"), jax.ShapeDtypeStruct((1000, 32), "bfloat16")
+    compiled, kernels = compile_for("h100", program, weight, pool, jax.ShapeDtypeStruct((5,), "int32"))
+    return kernels, find_launches(compiled.as_text(), {weight.shape, pool.shape})
 
 
 @pytest.mark.gpu_compile
-def test_spills_are_reported():
-    ((name, _, spill_bytes),) = harness.run_in_subprocess(compile_oversized_kernel)
-    assert name == "gated_delta_oversized"
+def test_spills_copies_and_bytes_are_reported():
+    ((name, _, spill_bytes, mma, wgmma),), launches = harness.run_in_subprocess(compile_wasteful_program)
+    assert (name, mma, wgmma) == ("gated_delta_oversized", 0, 0)
     assert spill_bytes > 0
+    assert sorted(launch[1:] for launch in launches) == [
+        ["kernel", "recurrent_1", 0, []],
+        ["other", "attention_2", 5 * (4 + 2 * 32 * 2), []],
+        ["other", "mlp_0", 2 * 64 * 128 * 4, [[64, 128]]],
+    ]
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)])
 def test_missing_tools_skip_except_in_ci(ci, outcome, monkeypatch):
     monkeypatch.setenv("CI", ci)
-    monkeypatch.setattr(harness.shutil, "which", lambda *args, **kwargs: None)
+    monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="needs ptxas and nvlink") as raised:
         harness.require_toolchain()
     assert raised.type is outcome

@@ -5,6 +5,8 @@ A whole model takes a minute or more to compile, so the quick cases keep only a 
 
 import pytest
 
+from benchmarks.compiled.absent_gpu import Kernel
+from benchmarks.compiled.steps import LayerCost
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
 from tests.gpu_compile.step_jobs import compile_steps, compile_tower
 
@@ -27,6 +29,22 @@ THOROUGH = [
     *(case for case in QUICK if case[3] or case[1] == MOE),
     ("h100", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
 ]
+# Bound by memory, and in float32 on purpose. Every other kernel must use the tensor cores.
+WITHOUT_PRODUCTS = (
+    *(f"{rule}_{step}" for rule in ("gated_delta", "ssd") for step in ("decode", "replay")),
+    *("convolution", "attention_inputs", "paged_attention_merge"),
+)
+MAX_LAUNCHES = {
+    "prefill": {"recurrent": 12, "attention": 14, "mlp": 6},
+    "decode": {"recurrent": 10, "attention": 15, "mlp": 6},
+}
+
+
+def check_layers(kind, costs):
+    assert costs.keys() == MAX_LAUNCHES[kind].keys()
+    for layer, cost in costs.items():
+        assert cost.products >= 2, "the launches were not traced to their layer"
+        assert cost.launches <= MAX_LAUNCHES[kind][layer], (kind, layer, cost)
 
 
 @pytest.mark.parametrize(
@@ -37,13 +55,19 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
     report = run_in_subprocess(compile_steps, gpu, model, devices, replay, all_layers)
     rule = "gated_delta" if model in ("0.8B", "9B", MOE) else "ssd"
     decode_kernels = {f"{rule}_replay" if replay else f"{rule}_decode", "paged_attention_decode"}
+    decode_kernels |= {f"{rule}_gates", "convolution"} | ({"attention_inputs"} if rule == "gated_delta" else set())
     decode_kernels |= {"grouped_matmul"} if "A3B" in model else set()
     prefill_kernels = decode_kernels | {f"{rule}_prepare", f"{rule}_walk", "paged_attention_prefill"}
     for kind, expected in (("decode", decode_kernels), ("prefill", prefill_kernels)):
         step = report[kind]
+        kernels = [Kernel(*kernel) for kernel in step["kernels"]]
         for kernel in expected:
-            assert any(name.startswith(kernel) for name, _, _ in step["kernels"]), kernel
-        assert max(spill for _, _, spill in step["kernels"]) <= MAX_SPILL_BYTES[gpu], step["kernels"]
+            assert any(found.name.startswith(kernel) for found in kernels), kernel
+        for kernel in kernels:
+            assert kernel.spill_bytes <= MAX_SPILL_BYTES[gpu], kernel
+            assert kernel.name.startswith(WITHOUT_PRODUCTS) or kernel.mma + kernel.wgmma > 0, kernel
+        if model in ("0.8B", "9B"):
+            check_layers(kind, {name: LayerCost(*cost) for name, cost in step["layers"].items()})
         assert step["aliased"] >= step["donated"]
         assert (step["copies"], step["recomputed"]) == ([], False)
         assert step["temporary"] <= report["step workspace"]

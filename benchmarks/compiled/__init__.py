@@ -1,0 +1,1 @@
+"""What the compiler makes of the engine's steps for a GPU, which need not be there."""

@@ -1,0 +1,134 @@
+"""Launches, bytes, tensor-core instructions, spills and copies in the engine's steps, as compiled for a GPU.
+
+    python -m benchmarks.compiled
+
+It needs no GPU and times nothing.
+"""
+
+import os
+import re
+import tempfile
+from argparse import ArgumentParser
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks.common import write_report
+from benchmarks.compiled import absent_gpu
+from benchmarks.compiled.kernel_bytes import Traffic, attention_traffic, recurrent_traffic
+from benchmarks.compiled.steps import compile_program, cost, layer_costs, step_launches
+from benchmarks.shapes import SHAPES, write_config
+from hybridlm.layers.attention import AttentionConfig
+from hybridlm.layers.recurrent import RecurrentConfig
+from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.models.decoder import Decoder, DecoderConfig
+from hybridlm.options import Options
+from hybridlm.parallel.group import DeviceGroup
+from hybridlm.runner.definition import ProgramId
+from hybridlm.runner.device import Device
+from hybridlm.runner.programs import Programs
+from hybridlm.runner.sizing import fit_limits
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=SHAPES, default="4B")
+    parser.add_argument("--gpu", choices=absent_gpu.CARDS, default="h100")
+    parser.add_argument("--context", type=int, default=1024, help="tokens in each decoding row, for attention's bytes")
+    parser.add_argument("--launches", action="store_true", help="also list every launch")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    arguments = parser.parse_args()
+    if arguments.context < 1:
+        parser.error("--context must be at least 1")
+    if fault := absent_gpu.toolchain_fault():
+        raise SystemExit(fault)
+    os.environ["PATH"] = absent_gpu.search_path()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+
+    config, programs, steps = _engine(arguments.model, arguments.gpu)
+    figures: dict[str, Any] = {"ptxas": absent_gpu.ptxas_version(), "steps": []}
+    for step in steps:
+        figures["steps"].append(_measure(arguments.gpu, config, programs, step, arguments.context))
+        _print_step(figures["steps"][-1], with_launches=arguments.launches)
+    print(f"\nCompiled for {arguments.gpu} with jax {jax.__version__} and ptxas {figures['ptxas']}. Nothing was run.")
+    write_report(arguments, figures)
+
+
+def _engine(size: str, gpu: str) -> tuple[DecoderConfig, Programs, list[ProgramId]]:
+    """Two layers of each kind, within the limits that the whole model gets on that GPU, and the steps to compile."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(size, Path(folder))
+        config = Checkpoint(folder, None).config
+    memory = absent_gpu.CARDS[gpu].memory_gb * 10**9
+    limits = fit_limits(Options(model=size), Decoder(config, "bfloat16"), Device(gpu, True, memory, memory))
+    model = Decoder(replace(config, layers=2 * tuple(dict.fromkeys(config.layers))), "bfloat16")
+    programs = Programs(model, DeviceGroup(absent_gpu.absent_gpus(gpu, 1)), limits, "pallas", max_logprobs=20)
+    decodes = [ProgramId("decode", rows) for rows in (limits.max_num_seqs, 1)]
+    return config, programs, [ProgramId("prefill", limits.max_num_batched_tokens), *decodes]
+
+
+def _measure(gpu: str, config: DecoderConfig, programs: Programs, step: ProgramId, context: int) -> dict[str, Any]:
+    compiled, kernels = compile_program(gpu, programs, step)
+    launches = step_launches(compiled, programs, step)
+    costs = layer_costs(launches) | {"step of 4 blocks": cost(launches)}
+    return {
+        "kind": step.kind,
+        "tokens": step.size,
+        "layers": {name: {"launches": each.launches} | each._asdict() for name, each in costs.items()},
+        "kernels": [kernel._asdict() for kernel in sorted(set(kernels))],
+        "kernel_bytes": [each._asdict() for each in _traffic(config, step, context, compiled.as_text() or "")],
+        "copies": [shape for launch in launches for shape in launch.copies],
+        "launches": [launch._asdict() for launch in launches],
+    }
+
+
+def _traffic(config: DecoderConfig, step: ProgramId, context: int, text: str) -> list[Traffic]:
+    (recurrent,) = {mixer for mixer in config.mixers if isinstance(mixer, RecurrentConfig)}
+    (attention,) = {mixer for mixer in config.mixers if isinstance(mixer, AttentionConfig)}
+    traffic = recurrent_traffic(recurrent, config.hidden_size, step.size, prefill=step.kind == "prefill")
+    if step.kind == "prefill":
+        return traffic + attention_traffic(attention, step.size, context=None)
+    # The kernel's first result has a row for each span that it may write.
+    spans = int(re.findall(r"= \(f32\[(\d+),.*/paged_attention_decode/pallas_call", text)[0])
+    return traffic + attention_traffic(attention, step.size, context=context, spans=spans)
+
+
+def _print_step(step: dict[str, Any], *, with_launches: bool) -> None:
+    tokens = step["tokens"]
+    print(f"\n## {step['kind']}, {tokens} token{'s' * (tokens > 1)}")
+    _print_table(
+        ("Layer", "Launches", "Our kernels", "Products", "Others", "Others' bytes per token"),
+        (
+            (
+                name,
+                *(layer[key] for key in ("launches", "kernels", "products", "others")),
+                layer["other_bytes"] // tokens,
+            )
+            for name, layer in step["layers"].items()
+        ),
+    )
+    _print_table(("Kernel", "Registers", "Spilled bytes", "mma", "wgmma"), (row.values() for row in step["kernels"]))
+    _print_table(
+        ("Kernels", "Bytes per token", "Least", "Ratio"),
+        (
+            (" + ".join(names), moved // tokens, least // tokens, f"{moved / least:.2f}")
+            for names, moved, least in (row.values() for row in step["kernel_bytes"])
+        ),
+    )
+    if with_launches:
+        _print_table(("Launch", "Kind", "Layer", "Bytes", "Copies"), (row.values() for row in step["launches"]))
+    print(f"\nCopies of weights or pools: {step['copies'] or 'none'}")
+
+
+def _print_table(header: tuple[str, ...], rows: Iterable[Iterable[Any]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for row in rows:
+        print(f"| {' | '.join(f'{cell:,}' if isinstance(cell, int) else str(cell) for cell in row)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Attention's inputs in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention_inputs.rotation import rotate
+from pallas_kernels.rows import write_rows
+
+
+def prepare(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    pages: jax.Array,
+    norm_weights: tuple[jax.Array, jax.Array] | None,
+    eps: float,
+    angles: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    q = q[:, :, : k.shape[2]]
+    if norm_weights is not None:
+        q, k = _norm(q, norm_weights[0], eps), _norm(k, norm_weights[1], eps)
+    if angles is not None:
+        q, k = rotate(q, angles[:, None]), rotate(k, angles[:, None])
+    return q.astype(v.dtype), write_rows(keys, pages, k.astype(v.dtype)), write_rows(values, pages, v)
+
+
+def _norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * (1.0 + weight)

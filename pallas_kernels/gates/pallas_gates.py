@@ -1,0 +1,110 @@
+"""The gates in one Pallas launch. A program takes a tile of tokens and 16 heads through the whole product."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import triton
+from pallas_kernels.triton import Ref
+
+_HEADS = triton.MIN_DOT_SIZE
+# Below this many tokens, small tiles spread the product over more multiprocessors.
+_MANY_TOKENS = 2048
+
+type _Finish = Callable[..., tuple[jax.Array, jax.Array]]
+"""(softplus of the first product, the other products) -> what multiplies -exp(a_log), and the step size."""
+
+
+def gated_delta(
+    x: jax.Array, a_weight: jax.Array, b_weight: jax.Array, a_log: jax.Array, dt_bias: jax.Array, *, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    """x [T, I]; a_weight, b_weight [heads, I]; a_log, dt_bias [heads] -> log_gate, beta [T, heads]."""
+
+    def finish(dt: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return dt, jax.nn.sigmoid(b)
+
+    return _launch(finish, x, (a_weight, b_weight), a_log, dt_bias, name="gated_delta_gates", interpret=interpret)
+
+
+def ssd(
+    x: jax.Array,
+    weight: jax.Array,
+    a_log: jax.Array,
+    dt_bias: jax.Array,
+    limits: tuple[float, float],
+    *,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """x [T, I]; weight [heads, I]; a_log, dt_bias [heads] -> log_gate, dt [T, heads]."""
+
+    def finish(dt: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # By comparison, as a GPU's minimum and maximum would turn NaN into a limit.
+        dt = jnp.where(dt < limits[0], limits[0], jnp.where(dt > limits[1], limits[1], dt))
+        return dt, dt
+
+    return _launch(finish, x, (weight,), a_log, dt_bias, name="ssd_gates", interpret=interpret)
+
+
+def _launch(
+    finish: _Finish,
+    x: jax.Array,
+    weights: Sequence[jax.Array],
+    a_log: jax.Array,
+    dt_bias: jax.Array,
+    *,
+    name: str,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    tokens, heads = len(x), len(a_log)
+    if x.dtype == jnp.float32:  # exact products hold whole operand rows in registers
+        tile, depth, stages = 16, 32, 1
+    else:
+        tile, depth, stages = (64, 128, 3) if tokens >= _MANY_TOKENS else (16, 256, 3)
+    log_gate, step = triton.launch(
+        partial(_gates, finish=finish, tile=tile, depth=depth),
+        name=name,
+        grid=(pl.cdiv(heads, _HEADS), pl.cdiv(tokens, tile)),
+        outputs=[jax.ShapeDtypeStruct((tokens, heads), jnp.float32)] * 2,
+        warps=4,
+        stages=stages,
+        interpret=interpret,
+    )(x, weights, a_log, dt_bias)
+    return log_gate, step
+
+
+def _gates(
+    x_ref: Ref,
+    weight_refs: Sequence[Ref],
+    a_log_ref: Ref,
+    dt_bias_ref: Ref,
+    log_gate_ref: Ref,
+    step_ref: Ref,
+    *,
+    finish: _Finish,
+    tile: int,
+    depth: int,
+) -> None:
+    """Writes [tile, 16] of both results, from products that take `depth` inputs at a time."""
+    heads, rows = pl.ds(pl.program_id(0) * _HEADS, _HEADS), pl.ds(pl.program_id(1) * tile, tile)
+    live_heads = heads.start + jnp.arange(_HEADS) < a_log_ref.shape[0]
+    live_rows = rows.start + jnp.arange(tile) < x_ref.shape[0]
+
+    def add_block(block: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        columns = pl.ds(block * depth, depth)
+        inside = (columns.start + jnp.arange(depth) < x_ref.shape[1])[None, :]
+        x = triton.load(x_ref, (rows, columns), live_rows[:, None] & inside)
+        weights = (triton.load(ref, (heads, columns), live_heads[:, None] & inside) for ref in weight_refs)
+        return [total + triton.dot(x, weight, transpose_b=True) for total, weight in zip(totals, weights, strict=True)]
+
+    zeros = [jnp.zeros((tile, _HEADS), jnp.float32) for _ in weight_refs]
+    first, *others = lax.fori_loop(0, pl.cdiv(x_ref.shape[1], depth), add_block, zeros)
+    a_log, dt_bias = (triton.load(ref, (heads,), live_heads)[None, :] for ref in (a_log_ref, dt_bias_ref))
+    first += dt_bias
+    dt, step = finish(jnp.maximum(first, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(first))), *others)
+    live = live_rows[:, None] & live_heads[None, :]
+    triton.store(log_gate_ref, (rows, heads), -jnp.exp(a_log) * dt, live)
+    triton.store(step_ref, (rows, heads), step, live)
