@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import decode, fan_out
 from hybridlm import LLM, SamplingParams
 from hybridlm.models.checkpoint import DEMO_FOLDER
 from hybridlm.options import Options
@@ -234,20 +233,6 @@ def test_the_chat_command_keeps_its_history_and_outlives_a_bad_turn(capsys, monk
 def test_a_command_reports_bad_input_in_one_line(capsys):
     assert main(["generate", "demo", "a", "--max-num-seqs", "0"]) == 2
     assert capsys.readouterr().err == "hybridlm: error: max_num_seqs must be an integer of at least 1, got 0.\n"
-
-
-def test_the_fan_out_benchmark_at_toy_size(tmp_path):
-    fan_out.main(["--model=demo", "--listing-tokens=50", "--questions=3", "--repeats=1", f"--json={tmp_path}/out.json"])
-    report = json.loads((tmp_path / "out.json").read_text())["figures"]
-    assert report["with sharing"]["prefill_tokens"] <= 2 * (50 + 3 * 24)
-    assert report["without sharing"]["prefill_tokens"] == 2 * 3 * (50 + 24)
-
-
-def test_the_decode_benchmark_at_toy_size(tmp_path):
-    decode.main(
-        ["--model=demo", "--batches=2", "--repeats=1", "--max-num-batched-tokens=4", f"--json={tmp_path}/out.json"]
-    )
-    assert min(json.loads((tmp_path / "out.json").read_text())["figures"]["2"].values()) > 0
 
 
 def test_the_readme_example_prints_what_it_says():

@@ -12,7 +12,6 @@ from pallas_kernels import Backend
 from pallas_kernels.convolution import Windows
 from pallas_kernels.gated_delta import ChunkTable
 from pallas_kernels.paged_attention import QueryTable
-from pallas_kernels.rows import write_rows as write_rows
 
 
 class PoolSizes(NamedTuple):
@@ -33,6 +32,7 @@ class DecodeRows(NamedTuple):
 
 class Prefill(NamedTuple):
     tokens: jax.Array  # [T], -1 outside the segments
+    windows: Windows  # of the decode rows too
     chunks: ChunkTable
     queries: QueryTable
     sampled: jax.Array  # [R], the packed tokens whose logits are wanted
@@ -43,7 +43,6 @@ class Batch(NamedTuple):
     rows: jax.Array  # [T], rows of the page table
     positions: jax.Array  # [T]
     write_pages: jax.Array  # [T], -1 for none
-    windows: Windows
     decode: DecodeRows
     prefill: Prefill | None
     rotary_positions: jax.Array | None  # [T, 3], or [T, 1] in decode. None with no vision tower: they are `positions`

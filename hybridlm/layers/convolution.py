@@ -30,5 +30,5 @@ class CausalConvolution(nnx.Module):
         if batch.prefill is None:
             out, pool = convolution.decode(*operands, batch.decode.slots, parts=parts, backend=context.backend)
         else:
-            out, pool = convolution.prefill(*operands, batch.windows, parts=parts, backend=context.backend)
+            out, pool = convolution.prefill(*operands, batch.prefill.windows, parts=parts, backend=context.backend)
         return [part.reshape(len(x), -1, section.width) for part, section in zip(out, self.channels, strict=True)], pool

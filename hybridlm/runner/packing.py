@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from hybridlm.cache import ZERO_SLOT
-from hybridlm.layers.batch import Batch, DecodeRows, Prefill, Windows
+from hybridlm.layers.batch import Batch, DecodeRows, Prefill
 from hybridlm.scheduler import NO_PAGE, Limits, Plan
 from hybridlm.scheduler.plan import NO_EMBEDDING
 from pallas_kernels import gated_delta, paged_attention
+from pallas_kernels.convolution import Windows
 
 
 def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_prefill: bool) -> Batch:
@@ -28,9 +29,8 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
         rows=padded(rows, num_tokens, 0),
         positions=padded(positions, num_tokens, 0),
         write_pages=padded(pages, num_tokens, NO_PAGE),
-        windows=_windows(plan, window_size, num_tokens, num_rows, min(num_tokens, limits.max_slots_written)),
         decode=decode,
-        prefill=_prefill(plan, limits, num_tokens, num_rows) if with_prefill else None,
+        prefill=_prefill(plan, limits, window_size, num_tokens, num_rows) if with_prefill else None,
         rotary_positions=rotary_positions,
     )
 
@@ -54,7 +54,7 @@ def _rotary_positions(plan: Plan, positions: Any, decode_shifts: Any, with_prefi
     return rotary
 
 
-def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Prefill:
+def _prefill(plan: Plan, limits: Limits, window_size: int, num_tokens: int, num_rows: int) -> Prefill:
     start = len(plan.decodes)
     tokens = padded([], num_tokens, -1)
     embedding_rows = padded([], num_tokens, NO_EMBEDDING)
@@ -76,6 +76,7 @@ def _prefill(plan: Plan, limits: Limits, num_tokens: int, num_rows: int) -> Pref
     max_segments = min(num_tokens, limits.max_segments)
     return Prefill(
         tokens=tokens,
+        windows=_windows(plan, window_size, num_tokens, num_rows, min(num_tokens, limits.max_slots_written)),
         chunks=gated_delta.build_chunk_table(
             trees, num_tokens=num_tokens, max_segments=max_segments, max_trees=num_rows, num_slots=limits.num_slots
         ),

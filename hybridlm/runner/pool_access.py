@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hybridlm.layers.batch import write_rows
 from hybridlm.layers.recurrent import RecurrentPool
 from hybridlm.models.decoder import Pools
 from hybridlm.parallel.split import Split
 from pallas_kernels import Backend
+from pallas_kernels.rows import write_rows
 
 PAGE_ARRAYS = ("keys", "values")
 SLOT_ARRAYS = ("states", "windows")

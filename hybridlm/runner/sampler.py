@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from hybridlm.layers.batch import write_rows
+from pallas_kernels.rows import write_rows
 
 IN_PROMPT = 1 << 30
 ENDS_REQUEST = 1 << 29

@@ -346,7 +346,7 @@ def command(fresh, folder, monkeypatch, tmp_path):
     def run(name, *arguments, lines=""):
         llm, requests = fresh(), []
         submit = llm._loop.submit
-        monkeypatch.setattr(llm._loop, "submit", lambda new, *rest: (requests.extend(new), submit(new, *rest)))
+        monkeypatch.setattr(llm._loop, "submit", lambda new, *a, **k: (requests.extend(new), submit(new, *a, **k)))
         monkeypatch.setattr("serving.cli.LLM", lambda **_: llm)
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))
         flags = [f"--image={tmp_path / f'{index}.jpg'}" for index in range(2)]

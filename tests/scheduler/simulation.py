@@ -167,6 +167,7 @@ class Simulation:
         self.finished = []
         self.failed = []
         self.stop_token = None
+        self.trim = None
         self.calls = {}
         self._in_flight, self._scoring = [], ([], [])
 
@@ -194,7 +195,7 @@ class Simulation:
         del self.open[sequence]
 
     def step(self):
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule(self.trim)
         assert plan or plan.prefetch or self._in_flight or self._scoring[0] or not self.open, "no progress"
         self._check_sizes(plan)
         previous, self._in_flight = self._in_flight, list(zip(plan.sampled, self.device.run(plan), strict=True))

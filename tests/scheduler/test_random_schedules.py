@@ -44,6 +44,8 @@ def run_schedule(seed):
         host=rng.choice([0, 70, 300, 10_000]),
     )
     sim.stop_token = rng.choice([None, 0])
+    if seed % 3 == 0:
+        sim.trim = lambda tokens: 2 ** (tokens.bit_length() - 1) if tokens else 0
     history = []
     for _ in range(120):
         action = rng.random()

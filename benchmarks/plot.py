@@ -1,0 +1,42 @@
+"""Draws the fan-out benchmark's JSON as a bar chart. It needs matplotlib."""
+
+import json
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.fan_out import APART, SHARED
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path, help="from python -m benchmarks.fan_out --json")
+    parser.add_argument("picture", type=Path, help="its suffix picks the format")
+    arguments = parser.parse_args(argv)
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        parser.error("this needs matplotlib. Run: pip install matplotlib")
+    try:
+        report = json.loads(arguments.report.read_text())
+        times = {name: figure["seconds"] for name, figure in report["figures"].items()}
+        ours, title = times[SHARED], f"Fan-out at {report['arguments']['model']}, on {report['hardware']}"
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        parser.error(f"{arguments.report} is no report of the fan-out benchmark: {error!r}")
+
+    names = sorted(times, key=times.__getitem__, reverse=True)
+    figure = Figure(figsize=(8, 1.1 + 0.35 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        [f"hybridlm, {name}" if name in (SHARED, APART) else name for name in names],
+        [times[name] for name in names],
+        color=["#1f6feb" if name in (SHARED, APART) else "#9aa4af" for name in names],
+    )
+    axes.bar_label(bars, [f"{times[name]:.1f} s, {times[name] / ours:.1f}x" for name in names], padding=4)
+    axes.set(title=title, xlabel="seconds; less is better", xlim=(0, 1.22 * max(times.values())))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(arguments.picture, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
