@@ -1,8 +1,9 @@
 """The host's work in a decode step: the processor time of the thread that drives the engine.
 
-It plans, packs and starts a step, takes in the one before, and turns its tokens into text. Waiting does not count.
-On a CPU the forward pass runs on the same cores and drives the host's data out of their caches, which a GPU's does not.
-So the steps are timed again with a forward pass that takes the same arrays and computes nothing.
+It plans, packs and starts a step, and takes in the one before. Waiting does not count. That work overlaps the device's,
+so it limits the rate of steps only when the device keeps up. The steps are therefore timed twice: as they are, and with
+programs that take the same arrays and compute next to nothing. In the first, the thread sleeps for most of each step,
+and wakes to find its data driven out of the processor's caches.
 """
 
 import time
@@ -19,6 +20,7 @@ from benchmarks.timing import in_turns
 from hybridlm import LLM, RequestOutput, SamplingParams
 from hybridlm.inputs import Prompt
 from hybridlm.runner.definition import ProgramId
+from hybridlm.runner.sampler import SamplerState
 
 type Door = Callable[[LLM, list[Prompt], SamplingParams], list[RequestOutput]]
 
@@ -50,27 +52,32 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     runs = {name: partial(per_step, door) for name, door in doors.items()}
     real = in_turns(runs, arguments.repeats)
-    _empty_the_forward_pass(llm, count)
-    emptied = in_turns(runs, 3 * arguments.repeats)
+    _idle_the_device(llm, count)
+    idle = in_turns(runs, 3 * arguments.repeats)
     print(f"{arguments.model} on {common.hardware()}, {count} requests, medians, ms a step")
-    print(f"{'through':<14}{'real pass':>11}{'empty pass':>12}")
+    print(f"{'through':<14}{'real steps':>11}{'idle device':>13}")
     for name in doors:
-        print(f"{name:<14}{real[name]:>11.2f}{emptied[name]:>12.2f}")
-    common.write_report(arguments, {name: {"real_ms": real[name], "empty_ms": emptied[name]} for name in doors})
+        print(f"{name:<14}{real[name]:>11.2f}{idle[name]:>13.2f}")
+    common.write_report(arguments, {name: {"real_ms": real[name], "idle_ms": idle[name]} for name in doors})
 
 
-def _empty_the_forward_pass(llm: LLM, rows: int) -> None:
-    """What it hands the sampler still differs from row to row and step to step, and so do the tokens."""
-    programs, decode = llm._loop.runner.programs, ProgramId("decode", rows)
-    function, arguments, donated = programs.define(decode)
-    _, residual = jax.eval_shape(function, *arguments)
+def _idle_the_device(llm: LLM, rows: int) -> None:
+    """The tokens still differ from row to row and from step to step."""
+    programs = llm._loop.runner.programs
+    wire = programs.samples_wire(rows)
 
-    def empty(memory: Any, _weights: Any, last_tokens: jax.Array, *_: Any) -> tuple[Any, jax.Array]:
-        return memory, jnp.sin((last_tokens + jnp.arange(rows))[:, None] * jnp.arange(residual.shape[1]))
+    def forward(memory: Any, _weights: Any, last_tokens: jax.Array, *_: Any) -> tuple[Any, jax.Array]:
+        return memory, jnp.zeros((len(last_tokens), memory.residual.shape[1]))
 
-    shardings = programs[decode].output_shardings
-    stand_in = jax.jit(empty, donate_argnums=donated, keep_unused=True, out_shardings=shardings)
-    programs._compiled[decode] = stand_in.lower(*arguments).compile()
+    def sample(state: SamplerState, *_: Any) -> tuple[jax.Array, SamplerState]:
+        tokens = (31 * state.last_tokens + jnp.arange(rows)) % state.biases.shape[1]
+        samples = wire.unpack(jnp.zeros_like(wire.words))._replace(tokens=tokens, finite=jnp.ones(rows, bool))
+        return wire.pack(samples), state._replace(last_tokens=tokens)
+
+    for program, stand_in in ((ProgramId("decode", rows), forward), (ProgramId("sample", rows), sample)):
+        _, arguments, donated = programs.define(program)
+        options = {"donate_argnums": donated, "out_shardings": programs[program].output_shardings}
+        programs._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
 
 
 def _generate(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> list[RequestOutput]:

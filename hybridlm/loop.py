@@ -186,21 +186,22 @@ class Loop:
         tokens, finite, logprobs = (column.tolist() for column in samples[:3])
         completions, accept, broken = cast(dict[Sequence, Completion], self._strands), self.scheduler.accept, []
         for index, seat in enumerate(seats):
-            if not seat.current:
+            sequence = seat.sequence
+            if sequence.seat is not seat:  # `seat.current`, without the cost of a call for each token
                 continue
             if not finite[index]:
                 broken.append(seat)
                 continue
-            completion = completions[seat.sequence]
-            accept(seat, tokens[index])
+            completion, token = completions[sequence], tokens[index]
+            accept(seat, token)
             if completion.logprobs is not None:
                 ranking = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
                 completion.record_ranking(logprobs[index], int(samples.ranks[index]), ranking)
-            completion.advance(tokens[index], logprobs[index])
+            completion.advance(token, logprobs[index])
             self._generated_tokens += 1
             if completion.finish_reason is not None:
                 self._retire(completion)
-            elif completion.job in self._watched:
+            elif self._watched and completion.job in self._watched:
                 self._listeners[completion.job](completion.job)
         return broken
 

@@ -5,7 +5,7 @@ import json
 import jax
 import pytest
 
-from benchmarks import common, decode, fan_out, host, prefill, roofline, scaling, startup
+from benchmarks import buckets, common, decode, fan_out, host, prefill, roofline, scaling, startup
 from benchmarks.shapes import write_config
 from benchmarks.work import attention_operations, decode_bytes, prefill_operations
 from hybridlm.models.checkpoint import Checkpoint
@@ -71,6 +71,10 @@ def test_prefill(run):
     figures = run(prefill, "--short=64", "--long=128", "--every=16", SMALL_STEPS)
     assert figures["checkpoints"]["count"] == 4
     assert figures["length"]["tokens"].keys() == {"64", "128"}
+
+
+def test_buckets(run):
+    assert run(buckets, "--sizes", "64", "32")["ms"].keys() == {"32", "64"}
 
 
 def test_scaling(run):

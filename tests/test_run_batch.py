@@ -575,7 +575,9 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
         for index in range(5000)
     )
     queued = []
-    loop = Stub(scheduler=Stub(num_running=0), submit=lambda new, *_, **__: queued.extend(new), step=first_step, abort=len)
+    loop = Stub(
+        scheduler=Stub(num_running=0), submit=lambda new, *_, **__: queued.extend(new), step=first_step, abort=len
+    )
     with pytest.raises(InterruptedError):
         next(Feeder(loop).run(Task(1, "a", None, [Stub(params=Stub(n=1), prompt=prompt)]) for prompt in prompts))
     assert len(queued) == expected

@@ -19,7 +19,7 @@ from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import pool_access, sampler, scorer
 from hybridlm.runner.definition import Definition, ProgramId
 from hybridlm.runner.packing import pack, padded
-from hybridlm.runner.row_settings import RowSettings
+from hybridlm.runner.row_settings import NUM_WORDS, sampler_inputs
 from hybridlm.runner.tower_programs import STAGES, TowerPrograms
 from hybridlm.runner.wire import Wire
 from hybridlm.scheduler import Limits, Plan
@@ -72,7 +72,7 @@ class Programs:
         self._backend: Backend = backend
         self._num_ranked = min(max_logprobs + 1, model.config.vocab_size)
         self._compiled: dict[ProgramId, jax.stages.Compiled] = {}
-        self._wires: dict[ProgramId, Wire[Any]] = {}
+        self._wires: dict[ProgramId, Wire[Batch]] = {}
 
     @property
     def num_compiled(self) -> int:
@@ -109,16 +109,11 @@ class Programs:
         return np.zeros((rows, sampler.mask_words(self._config.vocab_size)), np.uint32)
 
     def pack(self, plan: Plan, program: ProgramId) -> np.ndarray:
-        return self.input_wire(program).pack(self._batch(plan, program))
+        return self._wire(program).pack(self._batch(plan, program))
 
-    def input_wire(self, program: ProgramId) -> Wire[Any]:
-        """For a forward pass's `Batch`, or the sampler's inputs."""
+    def _wire(self, program: ProgramId) -> Wire[Batch]:
         if program not in self._wires:
-            if program.kind == "sample":
-                rows = padded([], program.size, -1)
-                self._wires[program] = Wire(RowSettings(0, self._config.vocab_size).gather(rows, rows))
-            else:
-                self._wires[program] = Wire(self._batch(Plan(), program))
+            self._wires[program] = Wire(self._batch(Plan(), program))
         return self._wires[program]
 
     def samples_wire(self, rows: int) -> Wire[sampler.Samples]:
@@ -142,7 +137,7 @@ class Programs:
         integers = padded([], program.size, 0)
         match program.kind:
             case "prefill" | "decode":
-                wire = self.input_wire(program)
+                wire = self._wire(program)
                 return Definition(
                     partial(self._forward, wire),
                     (memory, self.weights, state.last_tokens, wire.words, embeddings),
@@ -151,10 +146,9 @@ class Programs:
                 )
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
-                wire = self.input_wire(program)
-                arguments = state, self.head_weights, residual, wire.words, self.empty_masks(program.size)
-                splits = REPLICATED, self._head_splits, *[REPLICATED] * 3
-                return Definition(partial(self._sample, wire), arguments, splits=splits)
+                words = np.zeros((program.size, NUM_WORDS), np.int32)
+                arguments = state, self.head_weights, residual, words, self.empty_masks(program.size)
+                return Definition(self._sample, arguments, splits=(REPLICATED, self._head_splits, *[REPLICATED] * 3))
             case "score":
                 operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [], [], [])
                 return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
@@ -229,14 +223,13 @@ class Programs:
 
     def _sample(
         self,
-        wire: Wire[sampler.SamplerInputs],
         state: sampler.SamplerState,
         weights: list[jax.Array],
         residual: jax.Array,
         words: jax.Array,
         masks: jax.Array,
     ) -> tuple[jax.Array, sampler.SamplerState]:
-        inputs = wire.unpack(words)
+        inputs = sampler_inputs(words)
         logits = self._model(weights).logits(residual[: len(inputs.row)])
         samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
         return Wire(samples).pack(samples), state

@@ -10,6 +10,14 @@ from hybridlm.sampling_params import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # settings stay positive and finite in float32
+# The fields of `SamplerInputs`, in words of four bytes, so that a step sends one array.
+_FLAGS = ("adjusted", "wants_ranking", "constrained")
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_RECORD = np.dtype(
+    [(name, "2u4" if name == "key" else "f4" if name in _FLOATS else "i4") for name in SamplerInputs._fields]
+)
+NUM_WORDS = _RECORD.itemsize // 4
+_POSITION = SamplerInputs._fields.index("position")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,28 +54,17 @@ class Sampling:
 class RowSettings:
     def __init__(self, num_rows: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        columns = [
-            ("key", np.uint32, 2),
-            ("temperature", np.float32),
-            ("top_k", np.int32),
-            ("top_p", np.float32),
-            ("min_p", np.float32),
-            ("adjusted", np.bool_),
-            ("repetition_penalty", np.float32),
-            ("presence_penalty", np.float32),
-            ("frequency_penalty", np.float32),
-            ("first_end_position", np.int32),
-            ("wants_ranking", np.bool_),
-            ("constrained", np.bool_),
-        ]
-        self._table = np.zeros(num_rows + 1, columns)  # the extra row, -1, is padding and asks for no stage
-        self._table["top_p"] = 1
+        self._table = np.zeros(num_rows + 1, _RECORD)  # the extra row, -1, is padding and asks for no stage
+        self._table["top_p"], self._table["row"][-1] = 1, -1
+        self._words = self._table.view(np.int32).reshape(-1, NUM_WORDS)
 
     def set(self, row: int, sampling: Sampling) -> None:
         params = sampling.params
         greedy = params.temperature < _GREEDY_BELOW
         constrained = params.structured_outputs is not None  # its mask then decides where it may end
         self._table[row] = (
+            row,
+            0,  # the position, which each step fills in
             sampling.key,
             0 if greedy else min(params.temperature, _LARGEST),
             0 if greedy or not 0 < params.top_k < self._vocab_size else params.top_k,
@@ -82,8 +79,19 @@ class RowSettings:
             constrained,
         )
 
-    def gather(self, rows: Any, positions: Any) -> SamplerInputs:
-        """`positions` are those of the tokens to be drawn."""
-        chosen = self._table.take(rows)
-        columns = {name: chosen[name] for name in chosen.dtype.names or ()}
-        return SamplerInputs(row=rows, position=positions, **columns)
+    def gather(self, rows: Any, positions: Any) -> Any:
+        """int32 [R, NUM_WORDS]. `positions` are those of the tokens to be drawn."""
+        words = self._words.take(rows, axis=0)
+        words[:, _POSITION] = positions
+        return words
+
+
+def sampler_inputs(words: Any) -> SamplerInputs:
+    """From what `RowSettings.gather` returns."""
+    columns, start = [], 0
+    for name in SamplerInputs._fields:
+        field = _RECORD[name]
+        column = words[:, start : start + field.itemsize // 4].view(field.base).reshape(-1, *field.shape)
+        columns.append(column != 0 if name in _FLAGS else column)
+        start += field.itemsize // 4
+    return SamplerInputs(*columns)

@@ -113,14 +113,12 @@ class Runner:
     def sample(self, plan: Plan, residual: jax.Array, masks: Mapping[int, np.ndarray]) -> Callable[[], Samples]:
         """Returns what waits for the samples. `masks` are those of the constrained rows, by index in `plan.sampled`."""
         size = round_up(len(plan.sampled), self.buckets.rows)
-        inputs = self._settings.gather(
+        words = self._settings.gather(
             padded([seat.row for seat in plan.sampled], size, -1),
             padded([seat.position for seat in plan.sampled], size, 0),
         )
-        program = ProgramId("sample", size)
-        words, weights = self.programs.input_wire(program).pack(inputs), self.programs.head_weights
-        samples, self._sampler_state = self.programs[program](
-            self._sampler_state, weights, residual, words, self._all_masks(size, masks)
+        samples, self._sampler_state = self.programs[ProgramId("sample", size)](
+            self._sampler_state, self.programs.head_weights, residual, words, self._all_masks(size, masks)
         )
         # No copy to the host starts here. The last step may never be read, and a copy that ends while Python shuts
         # down aborts the process.

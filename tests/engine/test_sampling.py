@@ -8,7 +8,7 @@ import pytest
 
 from hybridlm import SamplingParams
 from hybridlm.runner import sampler
-from hybridlm.runner.row_settings import RowSettings, Sampling
+from hybridlm.runner.row_settings import RowSettings, Sampling, sampler_inputs
 from tests.checkpoints import CONFIG_EOS
 from tests.engine.support import POISON, cached, generate, greedy, logprob_table
 from tests.prompts import tokens
@@ -38,7 +38,7 @@ def test_draws_follow_the_truncated_distribution(settings, kept):
     params = SamplingParams(**settings)
     table = RowSettings(1, 6)
     table.set(0, Sampling(params, (1, 2), [], frozenset()))
-    inputs = table.gather(np.zeros(draws, np.int32), np.arange(draws, dtype=np.int32))
+    inputs = sampler_inputs(table.gather(np.zeros(draws, np.int32), np.arange(draws, dtype=np.int32)))
     logits = np.tile(np.log(PROBABILITIES, dtype=np.float32) + 2, (draws, 1))  # some above zero, some below
     no_masks = np.zeros((draws, 1), np.uint32)
     samples, _ = jax.jit(sampler.sample, static_argnums=4)(logits, sampler.empty_state(1, 6), inputs, no_masks, 1)
@@ -70,7 +70,7 @@ def test_the_repetition_penalty_covers_prompt_and_output_and_both_signs(logits, 
     table = RowSettings(1, 4)
     table.set(0, sampling)
     state = sampler.set_row(sampler.empty_state(1, 4), 0, *sampling.tables([0, 1], 4))
-    inputs = table.gather(np.zeros(1, np.int32), np.zeros(1, np.int32))
+    inputs = sampler_inputs(table.gather(np.zeros(1, np.int32), np.zeros(1, np.int32)))
     for token in expected:
         samples, state = jax.jit(sampler.sample, static_argnums=4)(
             np.float32([logits]), state, inputs, np.uint32([[0]]), 1
