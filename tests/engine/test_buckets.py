@@ -24,7 +24,7 @@ def test_a_gpu_splits_no_step():
 
 
 def test_a_split_step_computes_no_token_twice():
-    sim, prompts = Simulation(seqs=16), three_level_tree()[0]
+    sim, prompts = Simulation(seqs=16), [prompt for prompt, _ in three_level_tree()]
     sim.trim = lambda tokens: min(tokens, 48)
     for prompt in prompts:
         sim.add(prompt)
