@@ -75,6 +75,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     for program in (arguments.transformers, arguments.llama_server):
         if program and not shutil.which(program):
             parser.error(f"{program} is no program.")
+        if program and arguments.model == "thin":
+            parser.error("The thin model has no weights for another engine to load.")
     return arguments
 
 

@@ -41,8 +41,9 @@ class Engine:
         """Start one forward pass, and return the requests that the pass before it advanced, each whole so far."""
         self._loop.step()
         with self._loop.paused():
-            # An aborted request is left out if its id is in use again.
-            outputs = [due.output() for due in self._due if self._open.get(due.request_id, due) is due]
+            with deferred_interrupt():  # an output's text is made as it is read
+                # An aborted request is left out if its id is in use again.
+                outputs = [due.output() for due in self._due if self._open.get(due.request_id, due) is due]
             for output in outputs:
                 if output.finished:
                     self._open.pop(output.request_id, None)

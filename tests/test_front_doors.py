@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import fields
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from hybridlm import LLM, SamplingParams
+from hybridlm.detokenizer import Detokenizer
 from hybridlm.models.checkpoint import DEMO_FOLDER
 from hybridlm.options import Options
 from serving.cli import main
@@ -100,6 +102,20 @@ def test_with_checkpoints_off_the_marker_is_text():
     llm = LLM("demo", enable_mamba_checkpoint=False, enforce_eager=True)
     (result,) = llm.generate(f"a{MARKER}b", SamplingParams(max_tokens=1))
     assert llm.get_tokenizer().decode(result.prompt_token_ids) == f"a{MARKER}b"
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_ctrl_c_while_a_step_makes_its_text_doubles_none(llm, monkeypatch):
+    params, extend = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True), Detokenizer.extend
+    (expected,) = llm.generate(KETTLE, params)
+    llm.engine.add_request("a", KETTLE, params)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Detokenizer, "extend", lambda *a: (extend(*a), signal.raise_signal(signal.SIGINT)))
+        while llm.engine.has_unfinished_requests():
+            llm.engine.step()
+    while llm.engine.has_unfinished_requests():
+        outputs = llm.engine.step()
+    assert outputs[0].outputs[0].text == expected.outputs[0].text
 
 
 def test_a_stream_never_splits_a_character(llm):

@@ -40,6 +40,7 @@ class Bench(NamedTuple):
     ring_length: int = 16
     # The whole model
     fan_out: tuple[int, int, int] = (624, 10, 500)  # shared tokens, suffixes, and the tokens of each
+    step_tokens: int = 8192  # the engine's default, so that its padding counts
     rounds: int = 3
 
     @property
@@ -66,6 +67,7 @@ TOY = Bench(
     context=40,
     ring_length=2,
     fan_out=(40, 3, 8),
+    step_tokens=64,
     rounds=1,
 )
 

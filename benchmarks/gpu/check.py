@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"The targets are for an H100.\n\n{format_header()}", flush=True)
     figures: dict[str, Any] = {}
     failures = {}
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name, measure in _measures(bench, arguments).items():
         figures[name] = []
         try:
@@ -44,11 +45,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         except Exception as error:  # minutes of other measures should not be lost to one
             traceback.print_exc()
             failures[name] = f"{type(error).__name__}: {error}"
+        # After each, so that a run which is cut off keeps what it has.
+        write_report(arguments, {"rows": figures, "failures": failures, "seconds": time.perf_counter() - start})
 
-    seconds = time.perf_counter() - start
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    write_report(arguments, {"rows": figures, "failures": failures, "seconds": seconds})
-    print(f"\nThis took {seconds:.0f} s. The figures are in {arguments.json}.")
+    print(f"\nThis took {time.perf_counter() - start:.0f} s. The figures are in {arguments.json}.")
     if failures:
         raise SystemExit("\n".join(f"The measure `{name}` failed. {reason}" for name, reason in failures.items()))
 
@@ -56,10 +56,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = ArgumentParser(description=__doc__)
     add_toy_flag(parser)
-    parser.add_argument("--measures", nargs="*", choices=MEASURES, default=MEASURES)
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=MEASURES)
     parser.add_argument("--tests", nargs="*", default=_NUMERIC_TESTS, help="for pytest; give none to run none")
     parser.add_argument("--model", choices=SHAPES, default="4B", help="the shape of the whole model")
-    parser.add_argument("--step-tokens", type=int, help="most tokens in a step; the engine's default is 8192")
+    parser.add_argument("--step-tokens", type=int, help="most tokens in a step; default: 8192, as in the engine")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has flash-linear-attention")
     parser.add_argument("--json", type=Path, default=Path("build/gpu-check.json"), help="default: %(default)s")
     arguments = parser.parse_args(argv)

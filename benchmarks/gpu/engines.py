@@ -1,4 +1,4 @@
-"""The two engines that the whole-model measures share, sized so that each compiles one prefill and one decode."""
+"""The two engines that the whole-model measures share. They compile only the few programs that are run."""
 
 import json
 import tempfile
@@ -36,10 +36,8 @@ class Engines:
     """On the same random weights. Each starts at its first use."""
 
     def __init__(self, bench: Bench, shape: str, step_tokens: int | None) -> None:
-        """By default a step holds the fan-out's distinct tokens, so that all its steps fall in one bucket."""
-        shared, suffixes, suffix_tokens = bench.fan_out
         self._bench, self.shape = bench, "toy" if bench.is_toy else shape
-        self.step_tokens = step_tokens or shared + suffixes * suffix_tokens
+        self.step_tokens = step_tokens or bench.step_tokens
 
     @cached_property
     def plain(self) -> LLM:

@@ -32,7 +32,7 @@ def measure(bench: Bench, engines: Engines) -> Iterator[Row]:
         "x",
         must_reach=1.15,
         aim=1.3,
-        note=f"{replay:.2f} ms a step against {plain:.2f} ms, after prompts of {tokens.shape[1]} tokens",
+        note=f"{replay:.2f} ms a step against {plain:.2f} ms, after prompts of only {tokens.shape[1]} tokens",
         details={"plain_ms": plain, "replay_ms": replay},
     )
 

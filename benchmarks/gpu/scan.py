@@ -34,4 +34,4 @@ def measure(bench: Bench, peer_python: str) -> Iterator[Row]:
             aim, published = _PUBLISHED.get((count, length), (None, None))
             note = f"published for an H100: FlashInfer {aim} ms, flash-linear-attention {published} ms"
             note = note if aim else "no time is published for this shape"
-            yield Row(f"{name}, time", ours, "ms", None, aim, note, {"ms": ours}, lower_is_better=True)
+            yield Row(f"{name}, time", ours, "ms", published, aim, note, {"ms": ours}, lower_is_better=True)

@@ -177,6 +177,10 @@ def test_mismatched_arguments_are_refused(rule, ring_arguments, index_dtype, mes
         jax.eval_shape(decode, *make_inputs(rule, "float32", 1, SHAPE), ring, *indices)
 
 
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads the CPU compiler's output")
+
+
+@on_a_cpu
 @pytest.mark.parametrize("shape", [MODELS["0.8B"], SSD_MODELS["granite-350m"]], ids=lambda shape: shape.rule)
 @pytest.mark.parametrize(
     ("name", "dtype"), [("decode", "float32"), ("flush", "bfloat16"), ("decode then scan", "bfloat16")]
@@ -190,6 +194,7 @@ def test_xla_updates_pool_and_ring_in_place(shape, name, dtype):
     assert report["temporary"] < (96 if "scan" in name else 12) * 2**20
 
 
+@on_a_cpu
 @both_rules
 def test_xla_builds_a_state_only_inside_the_flush_loop(rule):
     """With a single request, all that the loop computes looks the same at every turn."""

@@ -8,6 +8,8 @@ import pytest
 
 from tests.kernels.shapes import MODELS, ROWS, SSD_MODELS, operations
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads the CPU compiler's output")
+
 # Above the activations of 2,048 tokens, and below a quarter of any pool here.
 MAX_TEMPORARY_BYTES = 96 * 2**20
 SHAPE = MODELS["0.8B"]._replace(slots=1024, pages=2**19)
