@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from benchmarks import common
 from benchmarks.timing import cold_prefill_seconds, in_turns
 from benchmarks.work import attention_operations, open_dense, prefill_operations
@@ -12,12 +14,16 @@ from hybridlm import LLM
 from hybridlm.inputs import Prompt
 from hybridlm.models.decoder import Decoder
 
+_MEASURES = ("checkpoints", "length")
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--short", type=int, default=1024, help="tokens")
     parser.add_argument("--long", type=int, default=8192, help="tokens")
-    parser.add_argument("--every", type=int, default=256, help="tokens between checkpoints, in the short prompt")
+    parser.add_argument("--every", type=int, default=256, help="tokens between checkpoints")
+    parser.add_argument("--pairs", type=int, default=41, help="of runs with two checkpoints and with none")
+    parser.add_argument("--measures", nargs="+", choices=_MEASURES, default=_MEASURES)
     common.add_common_flags(parser)
     arguments = parser.parse_args(argv)
     # No snapshot but those that are asked for.
@@ -25,14 +31,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments, max_model_len=arguments.long + 8, mamba_state_cache_interval=0, mamba_save_last_snapshot=False
     )
     print(f"{arguments.model} on {common.hardware()}")
-    figures = {"checkpoints": _checkpoints(llm, arguments), "length": _length(llm, model, arguments)}
+    figures = {}
+    if "checkpoints" in arguments.measures:
+        figures["checkpoints"] = _checkpoints(llm, arguments)
+    if "length" in arguments.measures:
+        figures["length"] = _length(llm, model, arguments)
     common.write_report(arguments, figures)
 
 
 def _checkpoints(llm: LLM, arguments: Namespace) -> dict[str, Any]:
     """They lie off the scan's chunks and the steps' ends, so that each cuts a chunk in two."""
-    tokens = common.random_tokens(arguments.short)
-    positions = list(range(arguments.every // 3, arguments.short, arguments.every))
+    tokens = common.random_tokens(2 * arguments.every)
+    positions = list(range(arguments.every // 3, len(tokens), arguments.every))
     prompts: dict[str, Prompt] = {
         "plain": {"prompt_token_ids": tokens},
         "marked": {"prompt_token_ids": tokens, "checkpoint_positions": positions},
@@ -45,12 +55,15 @@ def _checkpoints(llm: LLM, arguments: Namespace) -> dict[str, Any]:
     if llm.stats().snapshots_skipped:
         raise SystemExit(f"Not all {len(positions)} checkpoints got a slot. Raise --num-snapshot-slots.")
 
-    repeats = 3 * arguments.repeats  # the difference is small beside the noise
-    times = in_turns({name: partial(cold_prefill_seconds, llm, prompt) for name, prompt in prompts.items()}, repeats)
-    added = times["marked"] / times["plain"] - 1
-    print(f"\n{arguments.short} tokens, median of {repeats}\n{'checkpoints':>11}{'seconds':>10}{'added':>9}")
-    print(f"{0:>11}{times['plain']:>10.3f}\n{len(positions):>11}{times['marked']:>10.3f}{added:>9.1%}", flush=True)
-    return {"count": len(positions), "seconds": times, "added": added}
+    # The difference is small beside the machine's drift, so each run is compared with its neighbour, in both orders.
+    pairs = [
+        {name: cold_prefill_seconds(llm, prompts[name]) for name in sorted(prompts, reverse=index % 2 == 1)}
+        for index in range(arguments.pairs)
+    ]
+    low, added, high = np.percentile([pair["marked"] / pair["plain"] - 1 for pair in pairs], [25, 50, 75]).tolist()
+    print(f"\n{len(pairs)} pairs\n{'tokens':>7}{'checkpoints':>13}{'added, median':>15}{'quartiles':>17}")
+    print(f"{len(tokens):>7}{len(positions):>13}{added:>15.1%}{low:>9.1%}{high:>8.1%}", flush=True)
+    return {"count": len(positions), "seconds": pairs, "added": added, "quartiles": [low, high]}
 
 
 def _length(llm: LLM, model: Decoder, arguments: Namespace) -> dict[str, Any]:

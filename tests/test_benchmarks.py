@@ -68,8 +68,8 @@ def test_roofline(run):
 
 
 def test_prefill(run):
-    figures = run(prefill, "--short=64", "--long=128", "--every=16", SMALL_STEPS)
-    assert figures["checkpoints"]["count"] == 4
+    figures = run(prefill, "--short=64", "--long=128", "--every=32", "--pairs=2", SMALL_STEPS)
+    assert figures["checkpoints"]["count"] == 2
     assert figures["length"]["tokens"].keys() == {"64", "128"}
 
 
