@@ -1,28 +1,16 @@
-"""Compile the grouped product. `python -m tests.gpu_compile.grouped_matmul_jobs` prints docs/kernels.md's table."""
+"""Compile the grouped product."""
 
 import contextlib
 import io
 import re
-from collections import defaultdict
 from functools import partial
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import grouped_matmul
-from pallas_kernels.grouped_matmul.pallas_matmul import choose_tiling
-from tests.gpu_compile.harness import TARGETS, compile_for, lowered_for, run_in_subprocess
-
-# Experts, experts per token, hidden size and expert width.
-MODELS = {
-    "Qwen3.5-35B-A3B": (256, 8, 2048, 512),
-    "Qwen3-Next": (512, 10, 2048, 512),
-    "Granite 4.0-H tiny": (64, 6, 1536, 512),
-    "Nemotron 3 Nano": (128, 6, 2688, 1856),
-    "Nemotron 3 Nano on four devices": (128, 6, 2688, 464),
-}
+from tests.gpu_compile.harness import compile_for, lowered_for
 
 
 def operands(rows, groups, outputs, inputs, dtype):
@@ -49,26 +37,3 @@ def inspect_lowering(shape, strides):
         text = printed.getvalue()
     types = [sorted(set(re.findall(rf"arith\.constant {stride} : (i\d+)", text))) for stride in strides]
     return {"stride_types": types, "tf32": "tf32" in text}
-
-
-def print_table():
-    from tests.gpu_compile.grouped_matmul_jobs import compile_cases  # by a name that the subprocess can import
-
-    shapes = defaultdict(list)
-    for dtype in ("bfloat16", "float32"):
-        for tokens in (1, 64, 512, 1024, 8192):
-            for groups, active, hidden, width in MODELS.values():
-                for sizes in ((tokens * active, groups, width, hidden), (tokens * active, groups, hidden, width)):
-                    shapes[dtype, choose_tiling(*sizes, jnp.dtype(dtype)).rows].append((*sizes, dtype))
-    print(f"| dtype | Row tile | {' | '.join(TARGETS).upper()} |\n{'|---' * (2 + len(TARGETS))}|")
-    for (dtype, tile), group in sorted(shapes.items()):
-        cells = []
-        for gpu in TARGETS:
-            reports = run_in_subprocess(compile_cases, [(gpu, "pallas", *shape) for shape in group])
-            _, registers, spills = zip(*(report["kernels"][0] for report in reports), strict=True)
-            cells.append(f"{max(registers)} / {max(spills)}")
-        print(f"| {dtype} | {tile} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    print_table()

@@ -1,19 +1,17 @@
-"""Compile each operation alone. `python -m tests.gpu_compile.kernel_jobs [ssd]` prints a table in docs/kernels.md."""
+"""Compile each operation alone."""
 
 import contextlib
 import io
 import math
 import re
-import sys
 import warnings
-from collections import defaultdict
 from functools import partial
 from unittest import mock
 
 from jax.experimental import pallas as pl
 
-from tests.gpu_compile.harness import TARGETS, compile_for, lowered_for, run_in_subprocess
-from tests.kernels.shapes import MODELS, SSD_MODELS, Shape, operations
+from tests.gpu_compile.harness import compile_for, lowered_for
+from tests.kernels.shapes import Shape, operations
 
 RECURRENT = ("scan", "delta_decode")
 
@@ -64,22 +62,3 @@ def _own_operations(shape, dtype):
     """Attention is the same beside either rule, so it is compiled beside only one."""
     found = operations(shape, dtype)
     return {name: found[name] for name in RECURRENT} if shape.rule == "ssd" else found
-
-
-def print_table(models):
-    from tests.gpu_compile.kernel_jobs import compile_operations  # by a name that the subprocess can import
-
-    rows = defaultdict(list)
-    for dtype in ("bfloat16", "float32"):
-        for gpu in TARGETS:
-            reports = run_in_subprocess(compile_operations, gpu, dtype, list(models.values()))
-            for kernel in sorted(reports[0]["kernels"]):
-                registers, spills = zip(*(report["kernels"][kernel] for report in reports), strict=True)
-                rows[f"`{kernel}` | {dtype}"].append(f"{max(registers)} / {max(spills)}")
-    print(f"| Kernel | dtype | {' | '.join(TARGETS).upper()} |\n{'|---' * (2 + len(TARGETS))}|")
-    for label, cells in rows.items():
-        print(f"| {label} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    print_table(SSD_MODELS if sys.argv[1:] == ["ssd"] else MODELS)

@@ -1,11 +1,8 @@
-"""Compile ReplaySSM decode. `python -m tests.gpu_compile.replay_jobs [ssd]` prints a table in docs/kernels.md."""
+"""Compile ReplaySSM decode."""
 
-import sys
-from collections import defaultdict
-
-from tests.gpu_compile.harness import TARGETS, compile_for, run_in_subprocess
+from tests.gpu_compile.harness import compile_for
 from tests.kernels.replay_programs import memory_report, programs
-from tests.kernels.shapes import MODELS, SSD_MODELS, Shape
+from tests.kernels.shapes import Shape
 
 
 def compile_replay(gpu, backend, names, cases):
@@ -21,23 +18,3 @@ def compile_replay(gpu, backend, names, cases):
             report["memory"][name] = memory_report(program, args)
         reports.append(report)
     return reports
-
-
-def print_table(models):
-    from tests.gpu_compile.replay_jobs import compile_replay  # by a name that the subprocess can import
-
-    rows = defaultdict(list)
-    for length in (16, 64):
-        cases = [(shape, dtype, length) for shape in models.values() for dtype in ("bfloat16", "float32")]
-        for gpu in TARGETS:
-            reports = run_in_subprocess(compile_replay, gpu, "pallas", ["decode", "flush"], cases)
-            for kernel in reports[0]["kernels"]:
-                registers, spills = zip(*(report["kernels"][kernel] for report in reports), strict=True)
-                rows[f"`{kernel}` | {length}"].append(f"{max(registers)} / {max(spills)}")
-    print(f"| Kernel | Ring length | {' | '.join(TARGETS).upper()} |\n{'|---' * (2 + len(TARGETS))}|")
-    for label, cells in rows.items():
-        print(f"| {label} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    print_table(SSD_MODELS if sys.argv[1:] == ["ssd"] else MODELS)
