@@ -7,8 +7,12 @@ import pytest
 # Set before JAX starts. Without a driver, the CUDA plugin that the compile checks need would print a traceback.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # Most of the tests' time is compilation, and LLVM's lighter level takes about a fifth off it.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+    # Most of the tests' time is compilation, and lighter settings for LLVM take about a third off it.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=1 --xla_backend_extra_options="
+        "xla_cpu_disable_loop_unrolling=true,xla_cpu_disable_slp_vectorizer=true,xla_cpu_optimize_for_size=true",
+    )
 # For tensor parallelism. Every other engine uses the first.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # On a GPU, several engines and test processes share the card.

@@ -57,6 +57,7 @@ def test_answers_are_compared_up_to_a_tie():
             common.check_answers([[(1, -1.0), (2, -1.0)]], [[(1, -1.0), (2, other)]], 1e-3)
 
 
+@pytest.mark.slow
 def test_decode(run):
     assert min(run(decode, "--batches=2", "--max-num-batched-tokens=4")["2"].values()) > 0
 
@@ -77,6 +78,7 @@ def test_buckets(run):
     assert run(buckets, "--sizes", "64", "32")["ms"].keys() == {"32", "64"}
 
 
+@pytest.mark.slow
 def test_scaling(run):
     figures = run(scaling, "--tokens=256", "--prefixes=2", "--batch=2", "--prompt-tokens=20", SMALL_STEPS)
     assert figures["max_model_len and kv_cache_tokens"] == [256, 2560]
@@ -87,6 +89,7 @@ def test_host(run):
     assert run(host, "--requests=4", "--steps=2").keys() == {"generate", "engine.step"}
 
 
+@pytest.mark.slow
 def test_startup(run):
     figures = run(startup, "--max-num-batched-tokens=4", "--max-num-seqs=1")
     assert figures.keys() == {"empty cache", "warm cache", "warm cache, enforce_eager"}

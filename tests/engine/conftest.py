@@ -35,8 +35,8 @@ def shared_engine(tiny_model, family_model):
             pytest.skip("needs more GPUs")
         model = family_model(family) if family else tiny_model
         llm = LLM(model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
-        if family:  # one prefill program is enough
-            del llm._loop.runner.buckets.tokens[:-1]
+        if family:  # one program of each kind is enough
+            del llm._loop.runner.buckets.tokens[:-1], llm._loop.runner.buckets.rows[:-1]
         return llm
 
     return build

@@ -18,15 +18,14 @@ QUICK = [
     ("h100", "9B", 1, True),
     ("a100", "0.8B", 1, False),
     ("l40s", "9B", 1, False),
-    ("h200", MOE, 1, False),
     ("h100", MOE, 2, False),
     ("h100", GRANITE, 1, True),
-    ("a100", GRANITE, 1, False),
     ("l40s", GRANITE, 1, False),
 ]
 THOROUGH = [
     *((gpu, size, 1, False) for gpu in TARGETS for size in ("0.8B", "9B", GRANITE)),
     *(case for case in QUICK if case[3] or case[1] == MOE),
+    ("h200", MOE, 1, False),
     ("h100", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
 ]
 # Bound by memory, and in float32 on purpose. Every other kernel must use the tensor cores.
