@@ -19,9 +19,13 @@ def chunk(state: jax.Array, length: jax.Array, tokens: Tokens) -> tuple[jax.Arra
     q_state, k_state = jnp.split(einsum("hik,hkv->hiv", both, state), 2, axis=1)
     q_k, k_k = jnp.split(einsum("hik,hjk->hij", both, k), 2, axis=1)
     beta = beta[:, :, None]
-    update = einsum("hij,hjv->hiv", _invert(beta * decay * k_k, length), beta * (v - from_start * k_state))
-    out = from_start * q_state + einsum("hij,hjv->hiv", decay * q_k, update)
-    return out, from_start[:, -1:] * state + einsum("hjk,hjv->hkv", decay[:, -1, :, None] * k, update)
+    inverse, residual = _invert(beta * decay * k_k, length), beta * (v - from_start * k_state)
+    # The updates, inverse @ residual, cancel one another when keys repeat, so the error of their sum would depend on
+    # the order in which a matrix library adds them. With the inverse applied to the keys, few terms cancel.
+    scores = einsum("hij,hjl->hil", decay * q_k, inverse)
+    keys = einsum("hkj,hjl->hkl", k.swapaxes(1, 2), decay[:, -1, :, None] * inverse)
+    out = from_start * q_state + einsum("hil,hlv->hiv", scores, residual)
+    return out, from_start[:, -1:] * state + einsum("hkl,hlv->hkv", keys, residual)
 
 
 def _invert(a: jax.Array, length: jax.Array) -> jax.Array:

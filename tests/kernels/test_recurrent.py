@@ -1,7 +1,9 @@
 """Every back end of the gated delta rule and of SSD against the token-by-token reference."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,9 +66,10 @@ def poison(inputs, trees):
     inputs.pool[sorted(set(range(SLOTS)) - read)] = np.nan
 
 
-def run_scan(rule, inputs, trees, backend):
+def run_scan(rule, inputs, trees, backend, compiler_options=None):
     table = build_chunk_table(trees, num_tokens=len(inputs.q), max_segments=40, max_trees=40, num_slots=SLOTS)
-    return RULES[rule].api.scan(*inputs, table, backend=backend)
+    scan = partial(RULES[rule].api.scan, backend=backend)
+    return (jax.jit(scan, compiler_options=compiler_options) if compiler_options else scan)(*inputs, table)
 
 
 def check_result(rule, result, inputs, trees):
@@ -82,9 +85,9 @@ def check_result(rule, result, inputs, trees):
     np.testing.assert_array_equal(pool[untouched], inputs.pool[untouched])
 
 
-def check_scan(rule, inputs, trees, backend):
+def check_scan(rule, inputs, trees, backend, compiler_options=None):
     poison(inputs, trees)
-    check_result(rule, run_scan(rule, inputs, trees, backend), inputs, trees)
+    check_result(rule, run_scan(rule, inputs, trees, backend, compiler_options), inputs, trees)
 
 
 def check_decode(rule, inputs, slots, backend):
@@ -155,7 +158,11 @@ def test_scan_of_one_key_repeated(rule, tokens, shape, dtype, backend):
     inputs.k[:] = inputs.k[0]
     inputs.log_gate[:] = np.resize([0, -1e-3], shape[1])
     inputs.beta[:] = np.resize([1, 0.9], shape[1])
-    check_scan(rule, inputs, [[Segment(0, tokens, 0, 1)]], backend)
+    # The kernel counts on a float32 product to add its terms in order, so that neighbours cancel at once. On some
+    # processors, the YNNPACK product that the interpreter would borrow from XLA adds even and odd terms apart.
+    in_order = (rule, dtype, backend) == ("gated_delta", "float32", "interpret")
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if in_order else None
+    check_scan(rule, inputs, [[Segment(0, tokens, 0, 1)]], backend, options)
 
 
 @both_rules
