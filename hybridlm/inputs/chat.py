@@ -126,13 +126,13 @@ def _plain_copy(root: Any, max_values: int) -> Any:
             return value
         if depth > 100:
             raise ValueError("The chat's messages or tools are nested more than 100 deep, or contain themselves.")
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             spend(len(value))
-            return [visit(item, depth + 1) for item in value]
-        if isinstance(value, Mapping):
+            return [item if type(item) is str else visit(item, depth + 1) for item in value]
+        if isinstance(value, (dict, Mapping)):  # dict first, as the check for a Mapping is slow
             arguments = value.get("arguments")
             spend(len(value) + (sum(map(arguments.count, ",[{")) if isinstance(arguments, str) else 0))
-            return {key: visit(item, depth + 1) for key, item in value.items()}
+            return {key: item if type(item) is str else visit(item, depth + 1) for key, item in value.items()}
         # OpenAI's client returns messages as pydantic models.
         return visit(value.model_dump(), depth + 1) if hasattr(value, "model_dump") else value
 

@@ -19,7 +19,8 @@ from hybridlm.inputs.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_EXCERPT_ITEMS = 8192
+# Messages or parts in an excerpt. At a context of 262,144 tokens, the first rules out items of over 64 tokens.
+_EXCERPT_SIZES = (4096, 8192)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ def encode_marked_chat(
     chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker
 ) -> tuple[EncodedText, list[int]]:
     """The chat's text and tokens without its markers, and their checkpoints."""
+    for size in _EXCERPT_SIZES:
+        _check_excerpt(chat, size, tokenizer, encoder, marker)
     chat, sites = _strip(chat, marker)
-    _check_excerpt(chat, tokenizer, encoder, marker)
     rendered = chat.render(tokenizer)
     # Markers can also come into being while rendering, as from escapes in a tool call's JSON.
     text, late_offsets = marker.strip(rendered)
@@ -69,26 +71,27 @@ def _strip(chat: Chat, marker: Marker) -> tuple[Chat, list[_Site]]:
     return chat.map_strings(strip), sites
 
 
-def _check_excerpt(chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker) -> None:
+def _check_excerpt(chat: Chat, size: int, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker) -> None:
     """Very many messages or parts take seconds to render. If an excerpt does not fit, neither does the whole."""
     messages = [
-        {**message, "content": _excerpt(message["content"])}
+        {**message, "content": _excerpt(message["content"], size)}
         if isinstance(message, dict) and isinstance(message.get("content"), list)
         else message
-        for message in _excerpt(chat.messages)
+        for message in _excerpt(chat.messages, size)
     ]
     if messages == chat.messages:
         return
+    excerpt, _ = _strip(replace(chat, messages=messages), marker)
     try:
-        text = replace(chat, messages=messages).render(tokenizer)
+        text = excerpt.render(tokenizer)
     except ValueError:
         return
     encoder.guard.check(marker.strip(text)[0])
 
 
-def _excerpt(items: list[Any]) -> list[Any]:
+def _excerpt(items: list[Any], size: int) -> list[Any]:
     """Keeps the first and the latest, since they decide what a template leaves out."""
-    return items if len(items) <= 2 * _EXCERPT_ITEMS else [items[0], *items[-_EXCERPT_ITEMS:]]
+    return items if len(items) <= 2 * size else [items[0], *items[-size:]]
 
 
 def _locate(site: _Site, chat: Chat, tokenizer: Tokenizer, rendered: str) -> list[int]:
