@@ -17,7 +17,7 @@ from pallas_kernels import triton
 from pallas_kernels.convolution.layout import NORM_EPS, Parts, Windows
 from pallas_kernels.triton import Ref
 
-_MAX_BLOCK = 128
+_MAX_BLOCK = 256  # with 128, prefill spills on an H100 at half of Nemotron 3 Nano's channels
 _WRITE_BLOCK = 1024
 _WARPS = 4
 _TILE_ELEMENTS = 8192  # over all taps: 64 for each thread

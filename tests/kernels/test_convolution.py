@@ -16,6 +16,7 @@ SLOTS = 8
 CASES = {
     "gated delta, bfloat16": (Parts((128, 128, 96), 64, (0.125, 1.0)), 3, False, "bfloat16"),
     "ssd, float32": (Parts((1024, 128, 128)), 2, True, "float32"),
+    "ssd, the widest block": (Parts((512, 256, 256)), 3, True, "bfloat16"),
 }
 each_case = pytest.mark.parametrize("case", CASES)
 
