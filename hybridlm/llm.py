@@ -29,7 +29,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parts = start(Options.from_keywords({"model": model, **options}))
         self._loop, self._factory, self._saver = parts.loop, parts.factory, parts.saver
-        self._tokenizer = parts.rules.tokenizer
+        self._tokenizer, self._sampling_defaults = parts.rules.tokenizer, parts.rules.sampling_defaults
         self.engine = Engine(self._loop, self._factory)
 
     def generate(
@@ -105,6 +105,10 @@ class LLM:
 
     def stats(self) -> Stats:
         return self._loop.stats()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings of a call that passes none, from the model's generation_config.json. Each call gives a copy."""
+        return SamplingParams(**self._sampling_defaults)
 
     def get_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

@@ -32,6 +32,16 @@ def _option(default: Any, kind: Callable[[str], Any], help: str, **constraints: 
     return field(default=default, metadata={"kind": kind, "help": help, **constraints})
 
 
+def _json_object(name: str, value: object) -> dict[str, Any]:
+    """A copy, as it would be read from a file."""
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, got {value!r}.")
+    try:
+        return dict(json.loads(json.dumps(dict(value))))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold only what JSON can: {error}") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """A default of None is fitted to the model and the device."""
@@ -41,6 +51,10 @@ class Options:
     download_dir: str | None = _option(None, str, "where files from the hub are kept")
     seed: int = _option(0, int, "seeds requests that have no seed, and dummy weights", minimum=0)
     trust_remote_code: bool = _option(False, bool, "let the checkpoint's tokenizer run its own code")
+    hf_overrides: Mapping[str, Any] | None = _option(None, json.loads, "keys to change in config.json, as JSON")
+    generation_config: str = _option(
+        "auto", str, "vllm ignores the sampling defaults in generation_config.json", choices=("auto", "vllm")
+    )
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
         None, json.loads, 'most items of each medium in a prompt, as JSON: {"image": 0}'
     )
@@ -98,6 +112,8 @@ class Options:
             integer(f"limit_mm_per_prompt[{medium!r}]", count, 0)
         if not isinstance(self.mm_processor_kwargs, Mapping | None):
             raise ValueError(f"mm_processor_kwargs must be a dict, got {self.mm_processor_kwargs!r}.")
+        if self.hf_overrides is not None:
+            object.__setattr__(self, "hf_overrides", _json_object("hf_overrides", self.hf_overrides) or None)
 
     @property
     def gpu_share(self) -> float | None:

@@ -41,6 +41,11 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     """The prompt tokens that were not computed for this request."""
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """If asked for, and from the first generated token on: an entry for each prompt token.
+
+    It is None for the first token and for those before `prompt_logprob_start`.
+    """
 
 
 @dataclass(frozen=True, slots=True)

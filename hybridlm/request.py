@@ -1,8 +1,9 @@
 """A request as its caller sees it: completions that grow token by token, and the rules that end them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class RequestRules:
     share_prefixes: bool
     token_text: Callable[[int], str | None]
     images: ImageSettings | NoImages = NO_TOWER
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords of `SamplingParams` that the model's generation_config.json sets."""
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
@@ -38,7 +41,7 @@ class RequestRules:
     def checked(self, params: SamplingParams | None) -> SamplingParams:
         """A private copy of `params`, after the checks that depend on the model."""
         if params is None:
-            return SamplingParams()
+            return SamplingParams(**self.sampling_defaults)
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
         params = params.clone()
@@ -73,6 +76,10 @@ class Request(Job):
     @property
     def num_generated(self) -> int:
         return sum(len(each.sequence.tokens) - len(self.prompt.token_ids) for each in self.completions)
+
+    @property
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        return None
 
     def output(self) -> RequestOutput:
         """The request as it stands. Later tokens do not change what is returned."""

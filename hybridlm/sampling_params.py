@@ -33,11 +33,15 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
-    prompt_logprobs: None = None
+    prompt_logprobs: int | None = None
+    prompt_logprob_start: int = 0
+    allowed_token_ids: Sequence[int] | None = None
     structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, **settings: Any) -> Self:
         """A setting of another engine is bad input like any other, so it gets a ValueError."""
+        if "guided_decoding" in settings:
+            raise ValueError("guided_decoding is not supported. Use structured_outputs=StructuredOutputsParams(...).")
         for name in settings.keys() - cls.__dataclass_fields__.keys():
             raise unsupported("sampling setting", name, cls.__dataclass_fields__)
         return super().__new__(cls)
@@ -52,7 +56,8 @@ class SamplingParams:
         self.top_k = integer("top_k", self.top_k, -1)
         self.min_p = number("min_p", self.min_p, at_least=0, at_most=1)
         if self.seed is not None:
-            self.seed = integer("seed", self.seed, -(2**63), 2**64 - 1)
+            seed = integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if seed == -1 else seed
         self.presence_penalty = number("presence_penalty", self.presence_penalty, at_least=-2, at_most=2)
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, at_least=-2, at_most=2)
         self.repetition_penalty = number("repetition_penalty", self.repetition_penalty, above=0)
@@ -61,14 +66,20 @@ class SamplingParams:
         self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"stop must hold non-empty strings, got {reprlib.repr(self.stop)}.")
-        stop_token_ids = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [integer("Each of stop_token_ids", token, 0) for token in stop_token_ids]
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids must hold at least one token. None allows all.")
         if self.logprobs is not None:
             self.logprobs = integer("logprobs", self.logprobs, 0)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             boolean(name, getattr(self, name))
         if self.prompt_logprobs is not None:
-            raise ValueError("prompt_logprobs is not supported. To score given text, use llm.score.")
+            self.prompt_logprobs = integer("prompt_logprobs", self.prompt_logprobs, 0)
+        self.prompt_logprob_start = integer("prompt_logprob_start", self.prompt_logprob_start, 0)
+        if self.prompt_logprob_start and self.prompt_logprobs is None:
+            raise ValueError("prompt_logprob_start needs prompt_logprobs to be set.")
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 given = reprlib.repr(self.structured_outputs)
@@ -88,6 +99,10 @@ def _as_list(name: str, values: object) -> list[Any]:
     if not isinstance(values, list | tuple | set | frozenset | range):
         raise ValueError(f"{name} must be a list, got {reprlib.repr(values)}.")
     return list(values)
+
+
+def _token_ids(name: str, values: object) -> list[int]:
+    return [integer(f"Each of {name}", token, 0) for token in _as_list(name, values)]
 
 
 def _biases(biases: object) -> dict[int, float]:

@@ -1,5 +1,6 @@
 """From options to a running loop. The cheap checks come first, the weights and the warm-up last."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,7 @@ from hybridlm.inputs.images import ImageSettings
 from hybridlm.loop import Loop
 from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.generation_config import sampling_defaults
 from hybridlm.models.vision import Vision, find_vision
 from hybridlm.models.weights import load_weights, parameters, randomize_weights
 from hybridlm.options import Options
@@ -40,6 +42,8 @@ class EngineParts:
 def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     """A server turns `allow_image_paths` off, so that no client can have a file opened. No URL is ever fetched."""
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
+    generation_config = checkpoint.read_json("generation_config.json") if options.generation_config == "auto" else {}
+    defaults = sampling_defaults(os.fspath(options.model), generation_config)
     device = find_device(options.gpu_share, options.tensor_parallel_size)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))
     check_devices((param.split for param in parameters(model).values()), options.tensor_parallel_size)
@@ -61,6 +65,7 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
         share_prefixes=options.enable_prefix_caching,
         token_text=cache(lambda token: None if tokenizer is None else str(tokenizer.decode([token]))),
         images=found.settings if isinstance(found, Vision) else found,
+        sampling_defaults=defaults,
     )
     marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else None
     factory = RequestFactory(
