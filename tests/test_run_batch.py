@@ -18,6 +18,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from benchmarks.batch import distinct_tokens, shuffled_prompts, write_input
+from hybridlm import SamplingParams
 from hybridlm.models.checkpoint import DEMO_FOLDER
 from hybridlm.options import Options
 from hybridlm.request_factory import RequestFactory
@@ -388,7 +389,8 @@ def test_another_jobs_output_is_left_alone(job, tmp_path):
         (first + b"notes", "line 2 is damaged"),
         (first[:-9] + b"\n" + second[:-9], "line 1 is damaged"),
         (first + first, "one too many"),
-        (first.replace(b'"version": 1', b'"version": 2'), "format version 2"),
+        (first.replace(b'"version": 2', b'"version": 3'), "format version 3"),
+        (first + second.replace(b'"version": 2', b'"version": 1'), "the rows before it have 2"),
     ):
         job.output.write_bytes(content)
         job.assert_refused(message)
@@ -574,10 +576,10 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
         Stub(token_ids=range(num_tokens), images=[(0, images[index % num_images])] if images else [])
         for index in range(5000)
     )
-    queued = []
+    params, queued = SamplingParams(), []
     loop = Stub(
         scheduler=Stub(num_running=0), submit=lambda new, *_, **__: queued.extend(new), step=first_step, abort=len
     )
     with pytest.raises(InterruptedError):
-        next(Feeder(loop).run(Task(1, "a", None, [Stub(params=Stub(n=1), prompt=prompt)]) for prompt in prompts))
+        next(Feeder(loop).run(Task(1, "a", None, [Stub(params=params, prompt=prompt)]) for prompt in prompts))
     assert len(queued) == expected

@@ -14,6 +14,7 @@ _SAMPLING = (
     *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens"),
+    *("allowed_token_ids", "prompt_logprobs", "prompt_logprob_start"),
 )
 _TEMPLATE = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "cache_salt")
 _WITHOUT_EFFECT = (
@@ -44,7 +45,8 @@ _CONSTRAINTS = ("json", "json_object", "regex", "choice")
 
 @dataclass(frozen=True)
 class Chat:
-    params: SamplingParams
+    settings: dict[str, Any]
+    """The keywords of `SamplingParams` that the line sets. The defaults of the others depend on the model."""
     messages: Any
     options: dict[str, Any]
     """Keywords of `RequestFactory.from_chat`."""
@@ -55,7 +57,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Completions:
-    params: SamplingParams
+    settings: dict[str, Any]
     prompts: list[dict[str, Any]]
 
 
@@ -75,8 +77,8 @@ class Reading:
     @classmethod
     def of(cls, body: Body) -> Self:
         tools, parallel = (body.tools, body.parallel_tool_calls) if isinstance(body, Chat) else ([], False)
-        constrained = body.params.structured_outputs is not None
-        return cls(isinstance(body, Chat), body.params.logprobs or 0, constrained, tools, parallel)
+        constrained = "structured_outputs" in body.settings
+        return cls(isinstance(body, Chat), body.settings.get("logprobs", 0), constrained, tools, parallel)
 
 
 def read_fields(is_chat: bool, fields: dict[str, Any]) -> Body:
@@ -89,26 +91,28 @@ def read_fields(is_chat: bool, fields: dict[str, Any]) -> Body:
     if (required := "messages" if is_chat else "prompt") not in fields:
         raise ValueError(f"The body has no {required}.")
     settings = {name: fields[name] for name in _SAMPLING if name in fields}
-    settings["structured_outputs"] = _constraint(fields)
+    if (constraint := _constraint(fields)) is not None:
+        settings["structured_outputs"] = constraint
     return _chat(fields, settings) if is_chat else _completions(fields, settings)
 
 
 def _chat(fields: dict[str, Any], settings: dict[str, Any]) -> Chat:
-    settings.setdefault("max_tokens", None)
     if "max_completion_tokens" in fields:
         settings["max_tokens"] = integer("max_completion_tokens", fields["max_completion_tokens"], 1)
     boolean("logprobs", with_logprobs := fields.get("logprobs", False))
     top_logprobs = integer("top_logprobs", fields.get("top_logprobs", 0), 0)
     if top_logprobs and not with_logprobs:
         raise ValueError("top_logprobs needs logprobs to be true.")
-    params = SamplingParams(**settings, logprobs=top_logprobs if with_logprobs else None)
+    if with_logprobs:
+        settings["logprobs"] = top_logprobs
+    params = _checked(settings)
 
     tools = _tools(fields)
     if tools and params.structured_outputs is not None:
         raise ValueError("tools cannot be called under response_format or structured_outputs. Leave one of them out.")
     boolean("parallel_tool_calls", parallel := fields.get("parallel_tool_calls", True))
     options = {name: fields[name] for name in _TEMPLATE if name in fields}
-    return Chat(params, fields["messages"], options, tools, parallel)
+    return Chat(settings, fields["messages"], options, tools, parallel)
 
 
 def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
@@ -129,7 +133,9 @@ def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _completions(fields: dict[str, Any], settings: dict[str, Any]) -> Completions:
-    params = SamplingParams(**settings, logprobs=fields.get("logprobs"))
+    if "logprobs" in fields:
+        settings["logprobs"] = fields["logprobs"]
+    params = _checked(settings)
     prompt = fields["prompt"]
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
     if not all(isinstance(each, str | list) for each in prompts):
@@ -138,9 +144,14 @@ def _completions(fields: dict[str, Any], settings: dict[str, Any]) -> Completion
         raise ValueError(f"A line's prompts times n may be {MAX_COMPLETIONS} at most. Spread them over more lines.")
     salt = fields.get("cache_salt")
     return Completions(
-        params,
+        settings,
         [{"prompt" if isinstance(each, str) else "prompt_token_ids": each, "cache_salt": salt} for each in prompts],
     )
+
+
+def _checked(settings: dict[str, Any]) -> SamplingParams:
+    """With no limit of tokens where the line has none, as the model's default may leave room for `min_tokens`."""
+    return SamplingParams(**{"max_tokens": None, **settings})
 
 
 def _constraint(fields: dict[str, Any]) -> StructuredOutputsParams | None:

@@ -6,6 +6,7 @@ from typing import Any
 from hybridlm.inputs.errors import describe, summarize, utf8
 from hybridlm.validation import unsupported
 from serving.batch.lines import MAX_LINE, Line
+from serving.batch.spelling import plainly_spelled, present
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
@@ -48,10 +49,11 @@ def read_custom_id(envelope: dict[str, Any]) -> str:
 
 
 def read_body(line: Line, envelope: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
-    """Whether it is a chat, and its body without the fields that are null."""
+    """Whether it is a chat, and its body as a clean line has it."""
     _check_encoding(line.text or "")
-    method, url, body = envelope.get("method"), envelope.get("url"), envelope.get("body")
-    if method not in (None, "POST"):
+    envelope = present(envelope)
+    method, url, body = envelope.get("method", ""), envelope.get("url"), envelope.get("body")
+    if not isinstance(method, str) or method.strip().upper() not in ("", "POST"):
         raise ValueError(f"method must be 'POST', not {describe(method)}.")
     if url not in (CHAT_URL, COMPLETIONS_URL):
         raise BadLine("invalid_url", f"url must be {CHAT_URL} or {COMPLETIONS_URL}, not {describe(url)}.")
@@ -60,7 +62,7 @@ def read_body(line: Line, envelope: dict[str, Any]) -> tuple[bool, dict[str, Any
     for key in envelope:
         if key not in KEYS:
             raise ValueError(f"{unsupported('key', key[:100], KEYS)} A request's settings go in its body.")
-    return url == CHAT_URL, {name: value for name, value in body.items() if value is not None}
+    return url == CHAT_URL, plainly_spelled(body, is_chat=url == CHAT_URL)
 
 
 def _check_encoding(text: str) -> None:

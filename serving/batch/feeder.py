@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
+from hybridlm import SamplingParams
 from hybridlm.inputs.images.prepared import PreparedImage
 from hybridlm.loop import Loop
 from hybridlm.request import Request
 from serving.batch.body import Reading
+from serving.batch.requests import num_prompt_logprobs
 
 MAX_WAITING = 2048
 """Sequences. Many, as the scheduler keeps the state at a fork only if it has seen both branches by then."""
 MAX_BYTES = 256 << 20
 MIN_WAITING = 8
 """Whatever their size, or a long prompt could be computed before the next one that shares it is known."""
+_LOGPROB_BYTES = _LISTED_TOKEN_BYTES = 100
 
 
 @dataclass(eq=False)
@@ -81,9 +84,15 @@ class Feeder:
         self._num_sequences += sign * request.params.n
         # A token is a Python integer, with a place in the text, the tree and two lists, and one more per completion.
         self._num_bytes += sign * len(request.prompt.token_ids) * (64 + 8 * request.params.n)
+        self._num_bytes += sign * (_LOGPROB_BYTES * num_prompt_logprobs(request) + _settings_bytes(request.params))
         for _, image in request.prompt.images:
             was_held = image in self._images
             self._images[image] += sign
             if not self._images[image]:
                 del self._images[image]
             self._num_bytes += ((image in self._images) - was_held) * image.patches.nbytes
+
+
+def _settings_bytes(params: SamplingParams) -> int:
+    lists = (params.stop_token_ids, params.allowed_token_ids, params.logit_bias)
+    return _LISTED_TOKEN_BYTES * sum(len(each or ()) for each in lists)

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,16 @@ from serving.batch.lines import InputFile, open_input
 from serving.batch.order import prefix_key
 from serving.batch.output import OutputFile, open_output
 from serving.batch.report import Summary, progress_bar
-from serving.batch.requests import build_requests
+from serving.batch.requests import RequestBuilder
 from serving.batch.responses import ResponseWriter
 from serving.batch.rows import answer_row, error_row, request_id
 from serving.batch.stamp import Stamp
 from serving.batch.survey import duplicate, survey
+
+_FIRST_DEFAULTS = (
+    "The job began in format version 1, so it keeps that version's defaults: generation_config.json is ignored, "
+    "and a seed of -1 is a fixed seed."
+)
 
 
 def run_batch(options: Options, input_path: Path, output_path: Path, window: int) -> Summary:
@@ -34,12 +40,14 @@ def run_batch(options: Options, input_path: Path, output_path: Path, window: int
         if os.path.exists(output_path) and output_path.samefile(input_path):
             raise ValueError(f"The output {output_path} is the input. Choose another file.")
         found = survey(source, ledger, os.fspath(options.model))
-        stamp = Stamp.of(found.digest, options)
         with open_output(output_path) as output:
-            output.resume(stamp, ledger.cross_off)
+            stamp = output.resume(Stamp.of(found.digest, options), ledger.cross_off)
             if output.num_rows == found.num_lines:
                 return Summary(output_path, output.num_rows, output.num_failed, num_earlier=output.num_rows)
             resuming = [f"Resuming: {_state(output, found.num_lines)}"] if output.num_rows else []
+            if stamp.has_first_defaults:
+                options = replace(options, generation_config="vllm")
+                resuming.append(_FIRST_DEFAULTS)
             for note in (*found.notes, *resuming):
                 print(note, file=sys.stderr)
             parts = start(options)  # before any row, or a mistyped model would claim the output
@@ -63,6 +71,9 @@ class _Run:
         self._source = source
         self._stamp = stamp
         self._output = output
+        self._requests = RequestBuilder(
+            parts.factory, parts.rules.sampling_defaults, options.seed, minus_one_is_a_seed=stamp.has_first_defaults
+        )
         self._responses = ResponseWriter(os.fspath(options.model), parts.rules.tokenizer)
 
     def complete(self, ledger: Ledger, window: int, num_lines: int) -> Summary:
@@ -112,7 +123,7 @@ class _Run:
             else:
                 assert custom_id is not None
                 try:
-                    requests = build_requests(self._parts.factory, body, custom_id, self._options.seed)
+                    requests = self._requests.build(body, custom_id)
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
                     write(error_row(self._stamp, number, custom_id, error))
                 else:

@@ -1,6 +1,7 @@
-"""Log-probabilities in the two shapes that OpenAI gives them."""
+"""Log-probabilities in the two shapes that OpenAI gives them, and a prompt's in vLLM's."""
 
 import codecs
+from collections.abc import Sequence
 from typing import Any
 
 from hybridlm import CompletionOutput
@@ -48,6 +49,14 @@ class LogprobWriter:
         except UnicodeDecodeError:  # part of a character
             text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         return {"token": text, "logprob": max(step[token].logprob, _FLOOR), "bytes": list(data)}
+
+
+def for_prompt(steps: Sequence[dict[int, Logprob] | None]) -> list[dict[str, Any] | None]:
+    return [{str(token): _as_in_vllm(entry) for token, entry in step.items()} if step else None for step in steps]
+
+
+def _as_in_vllm(entry: Logprob) -> dict[str, Any]:
+    return {"logprob": max(entry.logprob, _FLOOR), "rank": entry.rank, "decoded_token": entry.decoded_token}
 
 
 def _ranked(step: dict[int, Logprob]) -> list[int]:

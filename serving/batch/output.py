@@ -28,20 +28,26 @@ class OutputFile:
         self._end = 0  # of the last whole row
         self._synced = time.monotonic()
 
-    def resume(self, stamp: Stamp, cross_off: Callable[[int], bool]) -> None:
-        """Crosses off the lines that have their row. Nothing is changed until all of the file is known to be ours."""
+    def resume(self, stamp: Stamp, cross_off: Callable[[int], bool]) -> Stamp:
+        """Crosses off the lines that have their row, and returns the stamp for the rest.
+
+        Nothing is changed until all of the file is known to be ours.
+        """
         with _reporting(self.path), open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
             text = b"\n"
             for number, text in enumerate(reader, 1):
-                if self._is_torn(text, row_start(stamp)):
+                if self._is_torn(text, stamp) or (not self.num_rows and self._is_torn(text, stamp.in_version_1())):
                     self._file.truncate(self._end)
-                    return
+                    return stamp
                 if not text.isspace():
-                    self._take_over(number, text, stamp, cross_off)
+                    row = _parsed(text)
+                    stamp = stamp if self.num_rows else stamp.continuing(row)
+                    self._take_over(number, row, stamp, cross_off)
                 self._end += len(text)
             if not text.endswith(b"\n"):  # a whole row, which another program wrote back in its own way
                 self._end += self._file.write(b"\n")
+        return stamp
 
     def write(self, row: dict[str, Any]) -> None:
         """In ASCII, so that no reader can take a character of an answer for the end of a line."""
@@ -65,16 +71,14 @@ class OutputFile:
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
-    def _is_torn(self, text: bytes, start: bytes) -> bool:
+    def _is_torn(self, text: bytes, stamp: Stamp) -> bool:
         """Whether it is the unfinished start of a row of this job. After a power cut, the rest may be zeros."""
-        written = text.rstrip(b"\0")
-        return not text.endswith(b"\n") and bool(written or self._end) and start.startswith(written[: len(start)])
+        if text.endswith(b"\n"):
+            return False
+        written, start = text.rstrip(b"\0"), row_start(stamp)
+        return bool(written or self._end) and start.startswith(written[: len(start)])
 
-    def _take_over(self, number: int, text: bytes, stamp: Stamp, cross_off: Callable[[int], bool]) -> None:
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError):
-            row = None
+    def _take_over(self, number: int, row: Any, stamp: Stamp, cross_off: Callable[[int], bool]) -> None:
         try:
             if not cross_off(line := stamp.line_of(row)):
                 raise ValueError(f"is one too many for line {line} of the input")
@@ -88,6 +92,13 @@ class OutputFile:
     def _count(self, row: dict[str, Any]) -> None:
         self.num_rows += 1
         self.num_failed += row.get("error") is not None
+
+
+def _parsed(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 @contextmanager

@@ -1,27 +1,66 @@
 """Turns a body into the engine's requests."""
 
+import copy
 import hashlib
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from hybridlm import SamplingParams
 from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
 from serving.batch.body import Body, Chat
 
-
-def build_requests(factory: RequestFactory, body: Body, custom_id: str, seed: int) -> list[Request]:
-    if isinstance(body, Chat):
-        params = _seeded(body.params, seed, custom_id, 0)
-        return [factory.from_chat(body.messages, params, custom_id, tools=body.tools or None, **body.options)]
-    return [
-        factory.from_prompt(prompt, _seeded(body.params, seed, custom_id, index), custom_id)
-        for index, prompt in enumerate(body.prompts)
-    ]
+MAX_PROMPT_LOGPROBS = 8_000_000
+"""In one row, which is put together in memory. A prompt of 262,144 tokens fits, with 20 alternatives to each."""
 
 
-def _seeded(params: SamplingParams, seed: int, custom_id: str, index: int) -> SamplingParams:
-    """The engine would seed requests in their order of arrival, which a resume changes."""
-    if params.seed is not None:
-        return params
-    digest = hashlib.sha256(f"{seed} {index} {custom_id}".encode()).digest()
-    return replace(params, seed=int.from_bytes(digest[:8]))
+@dataclass(frozen=True)
+class RequestBuilder:
+    factory: RequestFactory
+    sampling_defaults: Mapping[str, Any]
+    seed: int
+    minus_one_is_a_seed: bool
+
+    def build(self, body: Body, custom_id: str) -> list[Request]:
+        params = self._params(body)
+        if isinstance(body, Chat):
+            params = self._seeded(params, custom_id, 0)
+            requests = [
+                self.factory.from_chat(body.messages, params, custom_id, tools=body.tools or None, **body.options)
+            ]
+        else:
+            requests = [
+                self.factory.from_prompt(prompt, self._seeded(params, custom_id, index), custom_id)
+                for index, prompt in enumerate(body.prompts)
+            ]
+        count = sum(map(num_prompt_logprobs, requests)) * (1 if isinstance(body, Chat) else params.n)
+        if count > MAX_PROMPT_LOGPROBS:
+            raise ValueError(
+                f"Its row would hold {count:,} prompt log-probabilities, of at most {MAX_PROMPT_LOGPROBS:,}. "
+                "Lower prompt_logprobs or n, raise prompt_logprob_start, or spread the prompts over more lines."
+            )
+        return requests
+
+    def _params(self, body: Body) -> SamplingParams:
+        unlimited = {"max_tokens": None} if isinstance(body, Chat) else {}
+        settings: dict[str, Any] = {**unlimited, **self.sampling_defaults, **body.settings}
+        if self.minus_one_is_a_seed and settings.get("seed") == -1:
+            settings["seed"] %= 2**64
+        return SamplingParams(**settings)
+
+    def _seeded(self, params: SamplingParams, custom_id: str, index: int) -> SamplingParams:
+        """The engine would seed requests in their order of arrival, which a resume changes."""
+        if params.seed is not None:
+            return params
+        seeded = copy.copy(params)  # a line's prompts share its lists, which can be long
+        seeded.seed = int.from_bytes(hashlib.sha256(f"{self.seed} {index} {custom_id}".encode()).digest()[:8])
+        return seeded
+
+
+def num_prompt_logprobs(request: Request) -> int:
+    """At most, over all tokens of the prompt."""
+    params = request.params
+    if params.prompt_logprobs is None:
+        return 0
+    return max(0, len(request.prompt.token_ids) - params.prompt_logprob_start) * (params.prompt_logprobs + 1)

@@ -7,7 +7,7 @@ from typing import Any
 from hybridlm import CompletionOutput, RequestOutput
 from hybridlm.inputs import Tokenizer
 from serving.batch.body import Reading
-from serving.batch.logprobs import LogprobWriter
+from serving.batch.logprobs import LogprobWriter, for_prompt
 from serving.batch.reply import split_thinking, split_tool_calls
 
 _PROMPT_END = 8
@@ -22,17 +22,19 @@ class ResponseWriter:
 
     def body(self, request_id: str, reading: Reading, results: list[RequestOutput]) -> dict[str, Any]:
         """`results` has one item for each prompt of the line."""
-        pairs = [(result, output) for result in results for output in result.outputs]
-        choices = []
-        for index, (result, output) in enumerate(pairs):
-            choice: dict[str, Any] = {"index": index, "finish_reason": output.finish_reason}
-            if reading.is_chat:
-                choice |= self._chat_choice(f"{request_id}_{index}", reading, result, output)
-            else:
-                choice |= {"text": output.text, "logprobs": self._logprobs.for_completion(output, reading.top_logprobs)}
-            choices.append(choice | {"stop_reason": output.stop_reason})
+        choices: list[dict[str, Any]] = []
+        for result in results:
+            of_prompt = {} if reading.is_chat else _prompt_logprobs(result)  # one list for all its choices
+            for output in result.outputs:
+                choice: dict[str, Any] = {"index": len(choices), "finish_reason": output.finish_reason}
+                if reading.is_chat:
+                    choice |= self._chat_choice(f"{request_id}_{len(choices)}", reading, result, output)
+                else:
+                    logprobs = self._logprobs.for_completion(output, reading.top_logprobs)
+                    choice |= {"text": output.text, "logprobs": logprobs}
+                choices.append(choice | {"stop_reason": output.stop_reason} | of_prompt)
         prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
-        completion_tokens = sum(len(output.token_ids) for _, output in pairs)
+        completion_tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
         return {
             "id": f"{'chatcmpl' if reading.is_chat else 'cmpl'}-{request_id}",
             "object": "chat.completion" if reading.is_chat else "text_completion",
@@ -45,6 +47,7 @@ class ResponseWriter:
                 "total_tokens": prompt_tokens + completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": sum(result.num_cached_tokens for result in results)},
             },
+            **(_prompt_logprobs(results[0]) if reading.is_chat else {}),
         }
 
     def _chat_choice(
@@ -72,3 +75,7 @@ class ResponseWriter:
             for index, call in enumerate(calls if reading.parallel_tool_calls else calls[:1])
         ]
         return choice | {"finish_reason": "tool_calls" if output.finish_reason == "stop" else output.finish_reason}
+
+
+def _prompt_logprobs(result: RequestOutput) -> dict[str, Any]:
+    return {} if result.prompt_logprobs is None else {"prompt_logprobs": for_prompt(result.prompt_logprobs)}

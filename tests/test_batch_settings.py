@@ -1,0 +1,290 @@
+"""What the settings of a batch line mean: their spellings, the model's defaults, and those of a job's first release."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from hybridlm import SamplingParams
+from hybridlm.outputs import Logprob
+from serving.batch.entry import read_entry
+from serving.batch.lines import Line
+from serving.batch.logprobs import for_prompt
+from serving.batch.requests import RequestBuilder
+from tests.test_run_batch import COLOR, NO_THINKING, ROOT, chat, completion, engine, job  # noqa: F401
+
+# ruff: noqa: F811  (the two fixtures are imported)
+
+NAN = math.nan
+DATA = ROOT / "tests" / "data"
+"""`batch_v1_sampled` and `batch_v2` have one input, and outputs that are cut off in the second row. Neither changes."""
+VERSION_2_FLAGS = ("--seed=7", "--generation-config=vllm", '--hf-overrides={"rms_norm_eps": 1e-6}')
+
+
+def read(line):
+    return read_entry(Line(1, 0, json.dumps(line))).content
+
+
+def texts(job):
+    return {custom_id: choices[0]["text"] for custom_id, choices in job.choices().items()}
+
+
+def tool(**function):
+    return {"type": "function", "function": {"name": "f", **function}}
+
+
+@pytest.fixture
+def opinionated(job, engine, monkeypatch):
+    """A job on a model whose generation_config.json makes it greedy, and stops it after three tokens."""
+
+    def start(options):
+        defaults = {"top_k": 1, "max_tokens": 3} if options.generation_config == "auto" else {}
+        return replace(engine, rules=replace(engine.rules, sampling_defaults=defaults))
+
+    monkeypatch.setattr("serving.batch.job.start", start)
+    return job
+
+
+# Spellings
+
+INTEGERS = {"n": 2, "max_tokens": 24, "min_tokens": 3, "top_k": -1, "seed": 7, "prompt_logprobs": 2}
+INTEGERS |= {"prompt_logprob_start": 4, "best_of": 1}
+NUMBERS = {"temperature": 0.5, "top_p": 1, "min_p": 0.1, "presence_penalty": -1, "frequency_penalty": 1e-05}
+NUMBERS |= {"repetition_penalty": 1.125, "length_penalty": 1}
+BOOLEANS = {"include_stop_str_in_output": True, "ignore_eos": True, "skip_special_tokens": False, "stream": False}
+BOOLEANS |= {"echo": False, "use_beam_search": False}
+CHAT_BOOLEANS = {"add_generation_prompt": False, "continue_final_message": True, "parallel_tool_calls": False}
+
+
+@pytest.mark.parametrize(
+    ("integer", "number", "boolean"),
+    [
+        (float, float, float),
+        (str, str, str),
+        (lambda value: str(float(value)), "{:E}".format, int),
+        (" {:+} ".format, " {} ".format, lambda value: "YES" if value else " no"),
+    ],
+    ids=["pandas", "csv", "pandas through csv", "typed"],
+)
+def test_every_field_reads_as_the_clean_lines_does(integer, number, boolean):
+    def lines(integer, number, boolean):
+        groups = ((INTEGERS, integer), (NUMBERS, number), (BOOLEANS, boolean))
+        common = {name: spell(value) for group, spell in groups for name, value in group.items()}
+        common |= {"stop_token_ids": [integer(5), integer(6)], "allowed_token_ids": [integer(7)]}
+        common |= {"logit_bias": {str(integer(70)): number(-2.5)}}
+        of_chat = {name: boolean(value) for name, value in CHAT_BOOLEANS.items()}
+        of_chat |= {"logprobs": boolean(True), "top_logprobs": integer(3), "max_completion_tokens": integer(9)}
+        of_chat |= {"chat_template_kwargs": {"enable_thinking": boolean(False)}, "tools": [tool(strict=boolean(False))]}
+        return [
+            read(chat("a", **common, **of_chat)),
+            read(completion("b", [[integer(8), integer(9)], "10"], **common, logprobs=integer(1))),
+            read(completion("c", [8, integer(9)], structured_outputs={"json_object": boolean(True)})),
+        ]
+
+    clean = lines(int, lambda value: value, bool)
+    assert [type(body).__name__ for body in clean] == ["Chat", "Completions", "Completions"]
+    assert lines(integer, number, boolean) == clean
+    assert clean[1].prompts[1]["prompt"] == "10"
+
+
+@pytest.mark.parametrize("gap", [None, NAN, "", "nan", "<NA>"])
+def test_a_gap_in_a_table_counts_as_absent(gap):
+    names = [*INTEGERS, *NUMBERS, *BOOLEANS, "logprobs", "stop_token_ids", "allowed_token_ids", "logit_bias"]
+    gaps = dict.fromkeys(names, gap)
+    assert read(completion("a", **gaps)).settings == {}
+    assert read(chat("a", **gaps, **dict.fromkeys(CHAT_BOOLEANS, gap))) == read(chat("a", temperature=None))
+
+
+def test_nan_is_absent_wherever_a_table_puts_it():
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant"}]
+    gappy = [{**messages[0], "name": NAN, "tool_calls": NAN}, {**messages[1], "content": NAN}]
+    fields = {"stop": NAN, "prompt": NAN, "tools": [tool(strict=NAN)], "structured_outputs": {"regex": NAN}}
+    line = chat("a", messages=gappy, chat_template_kwargs={"enable_thinking": NAN, "other": NAN}, **fields)
+    clean = chat("a", messages=messages, chat_template_kwargs={}, tools=[tool()])
+    assert read(line | {"method": NAN, "note": NAN}) == read(clean)
+    assert read(completion("a", "nan")).prompts[0]["prompt"] == "nan"
+
+
+def test_lists_and_long_seeds_survive_a_table():
+    cells = {"stop_token_ids": 5.0, "allowed_token_ids": "[6, 7.0]", "logit_bias": '{"8": 1, "9": null}'}
+    clean = {"stop_token_ids": [5], "allowed_token_ids": [6, 7], "logit_bias": {8: 1}}
+    assert read(completion("a", seed=str(2**64 - 3), **cells)) == read(completion("a", seed=2**64 - 3, **clean))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (completion("a", max_tokens=24.5), "max_tokens must be a whole number, not 24.5"),
+        (completion("a", max_tokens=True), "max_tokens must be a whole number, not true"),
+        (completion("a", max_tokens=math.inf), "max_tokens must be a whole number, not inf"),
+        (completion("a", max_tokens="1e999999999"), "max_tokens must be a whole number"),
+        (completion("a", max_tokens="1.000"), "decimals or thousands"),
+        (completion("a", temperature="0,7"), "decimals or thousands"),
+        (completion("a", temperature=False), "temperature must be a number, not false"),
+        (completion("a", seed=float(2**60)), "may have lost digits"),
+        (completion("a", ignore_eos=2), "ignore_eos must be true or false, not 2"),
+        (completion("a", stream="true"), "stream is not supported"),
+        (completion("a", logprobs=True), "logprobs must be a whole number"),
+        (chat("a", logprobs=5), "top_logprobs takes the count"),
+        (chat("a", tools=[tool(strict="true")]), "strict in tools"),
+        (completion("a", stop_token_ids=[5, NAN]), "Each token id in stop_token_ids"),
+        (completion("a", allowed_token_ids="[5 6]"), "not valid JSON"),
+        (completion("a", [5, 6.5]), "Each token id in prompt"),
+        (completion("a", logit_bias={"5": 1, "5.0": 2}), "two values for token 5"),
+        (completion("a", logit_bias={"5": True}), "Each value in logit_bias"),
+        (completion("a", NAN), "no prompt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_ambiguous_value_is_refused_with_the_reason(line, message):
+    error = read(line)
+    assert isinstance(error, ValueError) and message in str(error)
+
+
+def test_a_line_from_a_table_gets_the_clean_lines_answer(job):
+    spelled = chat("table", max_tokens=24.0, n="2", top_p=NAN, chat_template_kwargs={"enable_thinking": "False"})
+    clean = chat("clean", max_tokens=24, n=2, chat_template_kwargs=NO_THINKING)
+    job.write([clean, spelled | {"method": "post"}, chat("no text", NAN)])
+    assert job.run() == 1
+    assert job.choices()["table"] == job.choices()["clean"]
+    assert "needs 'content'" in job.rows()[3]["error"]["message"]
+
+
+# Defaults
+
+
+def test_what_a_line_leaves_out_comes_from_the_model(opinionated):
+    job, hot = opinionated, {"temperature": 3, "ignore_eos": True}
+    job.write(
+        [
+            completion("left out", **hot),
+            completion("greedy", ignore_eos=True, max_tokens=3),
+            completion("own", **hot, top_k=0, max_tokens=5),
+            chat("chat", ignore_eos=True),
+            chat("longer", ignore_eos=True, max_completion_tokens=4),
+        ]
+    )
+    assert job.run() == 0
+    bodies = job.bodies()
+    lengths = {custom_id: body["usage"]["completion_tokens"] for custom_id, body in bodies.items()}
+    assert lengths == {"left out": 3, "greedy": 3, "own": 5, "chat": 3, "longer": 4}
+    left_out, greedy, own = (bodies[name]["choices"][0]["text"] for name in ("left out", "greedy", "own"))
+    assert left_out == greedy and not own.startswith(greedy)
+
+
+def test_the_models_limit_may_leave_room_for_min_tokens(engine):
+    builder = RequestBuilder(engine.factory, {"max_tokens": 40}, 0, minus_one_is_a_seed=False)
+    [request] = builder.build(read(completion("a", min_tokens=30)), "a")
+    assert (request.params.min_tokens, request.params.max_tokens) == (30, 40)
+
+
+def test_a_seed_of_minus_one_is_no_seed(job):
+    answers = []
+    for seed in (None, -1):
+        job.write(completion(name, "Product:", temperature=3, max_tokens=4, seed=seed) for name in "ab")
+        assert job.run() == 0
+        answers.append(texts(job))
+        job.output.unlink()
+    assert answers[0] == answers[1] and answers[0]["a"] != answers[0]["b"]
+
+
+def test_a_job_of_version_1_keeps_its_defaults_through_every_resume(opinionated):
+    job = opinionated
+    job.input.write_text((DATA / "batch_v1_sampled" / "in.jsonl").read_text().replace("-1", str(2**64 - 1)))
+    assert job.run("--generation-config=vllm") == 0
+    expected = texts(job)
+    assert expected["minus one"] == expected["minus one again"] != expected["b"]
+    del expected["a"]  # the row that the fixture has
+
+    shutil.copytree(DATA / "batch_v1_sampled", job.input.parent, dirs_exist_ok=True)
+    begun = job.output.read_bytes()
+    for flags in ((), (), ("--generation-config=vllm",)):
+        assert job.run(*flags) == 0 and "keeps that version's defaults" in job.err
+        assert expected.items() <= texts(job).items()
+        assert {row["hybridlm"]["version"] for row in job.rows().values()} == {1}
+        # Only a row that this release wrote is left to say which defaults the job has.
+        rows = job.output.read_bytes().splitlines(keepends=True)
+        job.output.write_bytes(rows[1] + rows[2][:50])
+
+    job.output.write_bytes(begun)
+    job.assert_refused("hf_overrides", '--hf-overrides={"rms_norm_eps": 1e-5}')
+    for flags in ((), ("--generation-config=vllm",)):  # with no whole row, there are no defaults to keep
+        job.output.write_bytes(begun[:50])
+        assert job.run(*flags) == 0
+        assert {row["hybridlm"]["version"] for row in job.rows().values()} == {2}
+
+
+def test_a_job_of_version_2_resumes_with_its_own_settings_only(job):
+    shutil.copytree(DATA / "batch_v2", job.input.parent, dirs_exist_ok=True)
+    kept = job.output.read_bytes().rpartition(b"\n")[0]
+    seed, generation_config, overrides = VERSION_2_FLAGS
+    job.assert_refused("generation_config", seed, overrides)
+    job.assert_refused("hf_overrides", seed, generation_config)
+    assert job.run(*VERSION_2_FLAGS) == 0
+    assert job.output.read_bytes().startswith(kept) and len(job.bodies()) == 5
+
+
+def test_an_override_that_strict_json_lacks_is_kept_too(job):
+    job.write([completion("a")])
+    flag = '--hf-overrides={"time_step_limit": [0, Infinity]}'
+    assert job.run(flag) == job.run(flag) == 0 and len(job.rows()) == 1
+    job.assert_refused("time_step_limit", flag.replace("Infinity", "1"))
+
+
+# The prompt's log-probabilities, and long lists
+
+
+def test_prompt_logprobs_and_allowed_tokens(job, engine):
+    prompts = [COLOR, "Product: desk"]
+    job.write(
+        [
+            completion("text", prompts, n=2, prompt_logprobs=2, max_tokens=1),
+            chat("chat", n=2, prompt_logprobs=0, prompt_logprob_start=5, max_tokens=1),
+            completion("allowed", allowed_token_ids=engine.rules.tokenizer.encode("q"), max_tokens=3),
+        ]
+    )
+    assert job.run() == 0
+    bodies = job.bodies()
+    assert bodies["allowed"]["choices"][0]["text"] == "qqq" and "prompt_logprobs" not in json.dumps(bodies["allowed"])
+
+    requests = [engine.factory.from_prompt(each, SamplingParams(prompt_logprobs=2, max_tokens=1)) for each in prompts]
+    engine.loop.submit(requests, lambda _: None)
+    while not engine.loop.idle:
+        engine.loop.step()
+    assert "prompt_logprobs" not in bodies["text"] and len(bodies["text"]["choices"]) == 4
+    for choice in bodies["text"]["choices"]:
+        first, *steps = choice["prompt_logprobs"]
+        assert first is None
+        for step, wanted in zip(steps, requests[choice["index"] // 2].prompt_logprobs[1:], strict=True):
+            assert step == {
+                str(token): {"logprob": pytest.approx(e.logprob, abs=1e-3), "rank": e.rank}
+                | {"decoded_token": e.decoded_token}
+                for token, e in wanted.items()
+            }
+
+    sizes = [step and len(step) for step in bodies["chat"]["prompt_logprobs"]]
+    assert sizes == [None] * 5 + [1] * (bodies["chat"]["usage"]["prompt_tokens"] - 5)
+    assert "prompt_logprobs" not in bodies["chat"]["choices"][0]
+
+
+def test_minus_infinity_is_written_as_json_can_hold_it():
+    steps = for_prompt([None, {5: Logprob(-math.inf, 9, "a")}])
+    assert steps == [None, {"5": {"logprob": -9999.0, "rank": 9, "decoded_token": "a"}}]
+
+
+def test_a_row_too_large_to_hold_is_an_error_row(job):
+    job.write([completion("a", [5] * 400, n=1000, prompt_logprobs=20)])
+    assert job.run() == 1 and "8,400,000 prompt log-probabilities" in job.rows()[1]["error"]["message"]
+
+
+def test_a_lines_prompts_share_its_lists(engine, monkeypatch):
+    handed = []
+    build = engine.factory.from_prompt
+    monkeypatch.setattr(engine.factory, "from_prompt", lambda *given: handed.append(given[1]) or build(*given))
+    line = completion("a", ["a", "b", "c"], stop_token_ids=[5], allowed_token_ids=[6], logit_bias={7: 1})
+    RequestBuilder(engine.factory, {}, 0, minus_one_is_a_seed=False).build(read(line), "a")
+    assert len({params.seed for params in handed}) == 3
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        assert len({id(getattr(params, name)) for params in handed}) == 1
