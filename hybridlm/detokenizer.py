@@ -2,12 +2,15 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 
 from hybridlm.inputs import Tokenizer
 from hybridlm.inputs.byte_level import is_byte_level, token_bytes
 
 # A character has at most four bytes, so text that is still broken after this many tokens stays broken.
 _MAX_PENDING_TOKENS = 8
+# Decoded text never holds a lone surrogate, so those stand in for tokens that are matched but not shown.
+_FIRST_STAND_IN = 0xD800
 
 
 class Vocabulary:
@@ -16,13 +19,16 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.is_byte_level = is_byte_level(tokenizer)
-        self.special = frozenset(id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special)
+        self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.pieces: dict[int, str] = {}
         """The text of the tokens seen so far that are whole characters, and read the same wherever they stand."""
 
 
 class Detokenizer:
-    """The text of one output. `text` only grows: what may still be taken back is held until it is certain."""
+    """The text of one output. `text` only grows: what may still be taken back is held until it is certain.
+
+    A special token that is skipped still counts for the stop strings if one of them spells it out in full.
+    """
 
     def __init__(
         self,
@@ -32,9 +38,14 @@ class Detokenizer:
         skip_special_tokens: bool,
         include_stop_str_in_output: bool = False,
     ) -> None:
-        self._skipped = vocabulary.special if skip_special_tokens else frozenset()
+        self._special = vocabulary.special
+        self._skipped = vocabulary.special if skip_special_tokens else {}
         self._decoder = _ByteDecoder(vocabulary) if vocabulary.is_byte_level else _WindowDecoder(vocabulary.tokenizer)
         self._stop = tuple(string for string in stop if string)
+        self._patterns = self._stop
+        """What is searched for: the stop strings, and after them the same again with stand-ins, once there are any."""
+        self._stand_ins: dict[int, str] = {}
+        self._hide: dict[int, None] = {}
         self._include_stop = include_stop_str_in_output
         self._shown: list[str] = []
         self._held = ""
@@ -46,18 +57,24 @@ class Detokenizer:
         self._shown = [text]
         return text
 
-    def append(self, token_id: int, *, may_stop: bool = True) -> str | None:
-        """Returns the stop string that this token completed, if any. Tokens after a stop or `finish` are ignored."""
-        if self._finished or token_id in self._skipped or not (new := self._decoder.feed(token_id)):
+    def append(self, token_id: int, *, may_stop: bool = True, shown: bool = True) -> str | None:
+        """Returns the stop string that this token completed, if any. Tokens after a stop or `finish` are ignored.
+
+        A token that is not `shown`, such as the one that ends the answer, is treated as a skipped one.
+        """
+        if self._finished:
+            return None
+        new = self._decoder.feed(token_id) if shown and token_id not in self._skipped else self._stand_in(token_id)
+        if not new:
             return None
         tail = self._held + new
         if may_stop and (match := self._find_stop(tail)):
             start, stop = match
-            self._shown.append(tail[: start + len(stop) if self._include_stop else start])
+            self._show(tail[:start] + (stop if self._include_stop else ""))
             self._finished = True
             return stop
-        certain = min((_open_match(tail, stop) for stop in self._stop), default=len(tail))
-        self._shown.append(tail[:certain])
+        certain = min((_open_match(tail, pattern) for pattern in self._patterns), default=len(tail))
+        self._show(tail[:certain])
         self._held = tail[certain:]
         return None
 
@@ -70,13 +87,32 @@ class Detokenizer:
     def finish(self) -> None:
         """Releases what was held back, unless a stop string ended the text."""
         if not self._finished:
-            self._shown.append(self._held + self._decoder.flush())
+            self._show(self._held + self._decoder.flush())
             self._finished = True
 
+    def _show(self, text: str) -> None:
+        self._shown.append(text.translate(self._hide) if self._hide else text)
+
+    def _stand_in(self, token_id: int) -> str:
+        """One character for a special token that a stop string spells out, and nothing for any other token."""
+        if token_id not in self._stand_ins:
+            spelling, stand_in = self._special.get(token_id), ""
+            if spelling and any(spelling in stop for stop in self._stop):
+                stand_in = chr(_FIRST_STAND_IN + len(self._hide))
+                self._hide[ord(stand_in)] = None
+                latest = self._patterns[-len(self._stop) :]
+                self._patterns = (*self._stop, *(pattern.replace(spelling, stand_in) for pattern in latest))
+            self._stand_ins[token_id] = stand_in
+        return self._stand_ins[token_id]
+
     def _find_stop(self, tail: str) -> tuple[int, str] | None:
-        # A match that lies wholly in the held text was completed when stopping was not allowed.
-        matches = [(tail.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stop]
-        return min((match for match in matches if match[0] >= 0), default=None)
+        """The start and the stop string of the match that ends first, as it would one character at a time."""
+        matches = []
+        for pattern, stop in zip(self._patterns, cycle(self._stop)):
+            # A match that lies wholly in the held text was completed when stopping was not allowed.
+            if (start := tail.find(pattern, max(0, len(self._held) - len(pattern) + 1))) >= 0:
+                matches.append((start + len(pattern), start, stop))
+        return min(matches)[1:] if matches else None
 
 
 def _open_match(tail: str, stop: str) -> int:

@@ -63,14 +63,64 @@ def test_stops_agree_with_searching_the_whole_text(text, data, include):
     detokenizer, plain = make(*stops, include_stop_str_in_output=include), make()
     for token_id in ids:
         plain.append(token_id)
-        found = sorted((plain.text.index(stop), stop) for stop in stops if stop in plain.text)
-        assert feed(detokenizer, [token_id]) == (found[0][1] if found else None)
+        starts = {stop: plain.text.index(stop) for stop in stops if stop in plain.text}
+        found = sorted((start + len(stop), start, stop) for stop, start in starts.items())
+        assert feed(detokenizer, [token_id]) == (found[0][2] if found else None)
         if found:
             break
-    start, stop = found[0]
+    _, start, stop = found[0]
     detokenizer.append(ids[0])
     detokenizer.finish()
     assert detokenizer.text == text[:start] + (stop if include else "")
+
+
+@pytest.mark.parametrize("stops", [("color", "ol"), ("ol", "color")])
+def test_the_stop_that_ends_first_wins_inside_one_token(stops):
+    [token_id] = ids_of(" color")
+    detokenizer = make(*stops)
+    assert (detokenizer.append(token_id), detokenizer.text) == ("ol", " c")
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("include", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "before"),
+    [
+        ("<|im_start|>", "red\n<|im_end|>"),
+        ("\n<|im_end|>", "red"),
+        ("<|im_start|>user", "red\n<|im_end|><|im_start|>a"),
+        ("<|im_end|><|im_start|>a", "red\n"),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(stop, before, include, skip):
+    detokenizer = make("never", stop, skip=skip, include_stop_str_in_output=include)
+    assert feed(detokenizer, ids_of("red\n<|im_end|><|im_start|>a<|im_start|>user b")) == stop
+    shown = demo_tokenizer().decode(ids_of(before), skip_special_tokens=skip)
+    assert detokenizer.text == shown + (stop if include else "")
+
+
+def test_a_skipped_token_that_completes_no_stop_stays_unseen():
+    detokenizer = make("<|im_start|>user", "im_", "|")
+    assert feed(detokenizer, ids_of("a<|im_end|>b<|im_start|>c<|im_start|>us")) is None
+    assert detokenizer.text == "abc"
+    detokenizer.finish()
+    assert detokenizer.text == "abcus"
+
+
+def test_a_special_stop_waits_until_it_may_stop_and_also_matches_spelled_out():
+    detokenizer = make("<|im_start|>")
+    assert detokenizer.append(*ids_of("<|im_start|>"), may_stop=False) is None
+    assert feed(detokenizer, ids_of("a<|im_") + ids_of("start|>")) == "<|im_start|>"
+    assert detokenizer.text == "a"
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("\n<|im_end|>", ("\n<|im_end|>", "a")), ("\nb", (None, "a\n"))])
+def test_an_end_token_that_is_not_shown_may_complete_a_stop(stop, expected):
+    detokenizer = make(stop, skip=False)
+    feed(detokenizer, ids_of("a\n"))
+    found = detokenizer.append(*ids_of("<|im_end|>"), shown=False)
+    detokenizer.finish()
+    assert (found, detokenizer.text) == expected
 
 
 def test_only_a_possible_stop_is_held_back():
