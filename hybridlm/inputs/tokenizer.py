@@ -1,5 +1,6 @@
 """Loads a model's tokenizer. No other module imports transformers at run time."""
 
+import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,8 +29,10 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
         logger.removeFilter(_is_not_torch_notice)
 
     try:
+        # The class that AutoTokenizer picks replaces the normalizer and the pattern of tokenizer.json with its own.
+        as_written = (folder / "tokenizer.json").is_file() and not (trust_remote_code and _names_own_code(folder))
         # Cleaning up spaces rewrites text that a stream has already shown.
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer = (TokenizersBackend if as_written else AutoTokenizer).from_pretrained(
             folder, trust_remote_code=trust_remote_code, clean_up_tokenization_spaces=False
         )
     except Exception as error:  # The Rust library raises plain Exception.
@@ -40,6 +43,12 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(f"The tokenizer in {folder} has no vocabulary. Add a tokenizer.json to the folder.")
     return tokenizer
+
+
+def _names_own_code(folder: Path) -> bool:
+    path = folder / "tokenizer_config.json"
+    classes = json.loads(path.read_bytes()).get("auto_map") if path.is_file() else None
+    return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
 
 def _is_not_torch_notice(record: logging.LogRecord) -> bool:

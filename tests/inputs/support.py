@@ -48,7 +48,9 @@ def long_token_tokenizer():
     merges += [("Ġ" * 2**power,) * 2 for power in range(7)] + [("âĢĶ" * 2**power,) * 2 for power in range(4)]
     for left, right in merges:
         vocab[left + right] = len(vocab)
-    long = type(tokenizer)(vocab=vocab, merges=merges, chat_template=tokenizer.chat_template)
+    from transformers import Qwen3_5Tokenizer
+
+    long = Qwen3_5Tokenizer(vocab=vocab, merges=merges, chat_template=tokenizer.chat_template)
     long.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     return long
 
