@@ -1,5 +1,6 @@
 """A conversation with its template, rendered to text."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,10 @@ _RESERVED_KWARGS = (
     *("add_generation_prompt", "continue_final_message", "tokenize", "return_assistant_tokens_mask"),
 )
 _MIN_VALUE_LIMIT = 1 << 16
+_COMMON_ROLES = ("system", "user", "assistant", "tool")
+# Digits survive escaping and changes of case.
+_TRIAL_TEXT = "90417263"
+_PRINTED_PART = re.compile(rf"""['"]text['"]: ?['"]{_TRIAL_TEXT}""", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,17 +46,54 @@ class Chat:
 
     def render(self, tokenizer: Tokenizer) -> str:
         messages = [prepare_message(message, index) for index, message in enumerate(self.messages)]
-        if any(isinstance(message["content"], list) for message in messages) and not self._reads_parts(tokenizer):
-            messages = [join_parts(message) for message in messages]
-        return self._apply(tokenizer, messages)
+        self._fit_roles(tokenizer, messages)
+        with_parts = {_tried_as(message["role"]) for message in messages if isinstance(message["content"], list)}
+        joined = {role for role in with_parts if not self._reads_parts(tokenizer, role)}
+        return self._apply(tokenizer, [join_parts(m) if _tried_as(m["role"]) in joined else m for m in messages])
 
-    def _reads_parts(self, tokenizer: Tokenizer) -> bool:
-        """A template written for strings alone fails on a list of parts, or prints the list."""
-        trial = replace(self, tools=None, continue_final_message=False)
+    def _fit_roles(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> None:
+        """Turns `developer` into `system` unless the template names it, and refuses a role that it would leave out."""
+        roles = dict.fromkeys(message["role"] for message in messages if message["role"] not in _COMMON_ROLES)
+        if "developer" in roles and not self._names("developer"):
+            del roles["developer"]
+            for message in messages:
+                if message["role"] == "developer":
+                    message["role"] = "system"
+        # A template cannot tell apart the roles that it does not name, so one trial speaks for them all.
+        if (role := next((role for role in roles if not self._names(role)), None)) is not None:
+            text = self._try(tokenizer, [{"role": role, "content": _TRIAL_TEXT}])
+            if text is not None and _TRIAL_TEXT not in text:
+                raise ValueError(
+                    f"The chat template would leave out the messages with the role {describe(role)}. "
+                    "Use system, developer, user, assistant or tool."
+                )
+
+    def _names(self, role: str) -> bool:
+        return f'"{role}"' in self.template or f"'{role}'" in self.template
+
+    def _reads_parts(self, tokenizer: Tokenizer, role: str) -> bool:
+        """Where a template expects a string, it fails on a list of parts, prints the list, or leaves it out."""
+        question = {"role": "user", "content": [{"type": "text", "text": "?"}]}
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        message: dict[str, Any] = {"role": role, "content": [{"type": "text", "text": _TRIAL_TEXT}]}
+        conversations: dict[str, list[dict[str, Any]]] = {
+            "system": [message, question],
+            "user": [message],
+            "assistant": [question, message, question],
+            "tool": [
+                question,
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {**message, "tool_call_id": call["id"]},
+            ],
+        }
+        text = self._try(tokenizer, conversations[role]) or ""
+        return _TRIAL_TEXT in text and not _PRINTED_PART.search(text)
+
+    def _try(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str | None:
+        """The text of other messages under this template, or None if it fails on them."""
         with suppress(ValueError):
-            text = trial._apply(tokenizer, [{"role": "user", "content": [{"type": "text", "text": "?"}]}])
-            return "'type'" not in text.lower()
-        return False
+            return replace(self, tools=None, continue_final_message=False)._apply(tokenizer, messages)
+        return None
 
     def _apply(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str:
         try:
@@ -67,6 +109,10 @@ class Chat:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"The chat template failed. {summarize(error)}") from None
         return str(text)
+
+
+def _tried_as(role: str) -> str:
+    return role if role in _COMMON_ROLES else "user"
 
 
 def read_chat(

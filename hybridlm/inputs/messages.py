@@ -103,9 +103,11 @@ def _tool_call(call: Any, name: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = json.loads(arguments.strip() or "null")
         except (ValueError, RecursionError) as error:
             raise ValueError(f"The tool call arguments of {name} are not valid JSON. {summarize(error)}") from None
+    if arguments is None:  # as clients write a call that has no arguments
+        arguments = {}
     if not isinstance(arguments, dict):
         raise ValueError(f"The tool call arguments of {name} must be a JSON object, not {describe(arguments)}.")
     function = {**function, "arguments": arguments}

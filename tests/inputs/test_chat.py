@@ -140,7 +140,14 @@ def test_rendering_options(encoder):
     assert result == TokenizedPrompt(ids_of(render([user("a")], enable_thinking=False)), (), "s")
 
 
-@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ '' + messages[0].content }}"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages[0].content }}",
+        "{{ '' + messages[0].content }}",
+        "{{ messages[0].content if messages[0].content is string else '' }}",
+    ],
+)
 def test_parts_are_joined_for_a_template_that_reads_only_strings(encoder, template):
     result = encoder.encode_chat([user([f"1{M}", {"type": "text", "text": "2"}])], chat_template=template)
     assert result == TokenizedPrompt(ids_of("1\n2"), (1,))
@@ -149,3 +156,49 @@ def test_parts_are_joined_for_a_template_that_reads_only_strings(encoder, templa
 def test_with_markers_off_the_marker_is_text():
     text = render([user("@")]).replace("@", M)
     assert make_encoder(marker=None).encode_chat([user(M)]) == TokenizedPrompt(ids_of(text))
+
+
+# Three ways to meet a role: to fail on it, as the demo's template does, to leave it out, and to print it.
+SKIPS_ROLES = "{% for m in messages if m.role in ('system', 'user') %}{{ m.role }}:{{ m.content }};{% endfor %}"
+PRINTS_ROLES = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [None, SKIPS_ROLES, PRINTS_ROLES])
+@pytest.mark.parametrize("content", [f"Be{M} brief.", [{"type": "text", "text": f"Be{M} brief."}]])
+def test_a_developer_message_is_a_system_message(encoder, template, content):
+    developer, system = ([{"role": role, "content": content}, user("a")] for role in ("developer", "system"))
+    result = encoder.encode_chat(developer, chat_template=template)
+    assert result == encoder.encode_chat(system, chat_template=template)
+    assert (len(result.checkpoints), developer[0]["role"]) == (1, "developer")
+
+
+@pytest.mark.parametrize(
+    ("role", "template"), [("developer", SKIPS_ROLES.replace("'user'", "'user', 'developer'")), ("judge", PRINTS_ROLES)]
+)
+def test_a_role_that_the_template_takes_is_kept(encoder, role, template):
+    result = encoder.encode_chat([{"role": role, "content": "a"}, user("b")], chat_template=template)
+    assert result.token_ids == ids_of(f"{role}:a;user:b;")
+
+
+def test_a_role_that_the_template_would_leave_out_is_refused(encoder):
+    with pytest.raises(ValueError, match="leave out the messages with the role 'function'"):
+        encoder.encode_chat([user("a"), {"role": "function", "content": "b"}], chat_template=SKIPS_ROLES)
+
+
+@pytest.mark.parametrize("arguments", ["null", " null\n", " ", "", "\n", None])
+def test_a_call_without_arguments_is_one_with_an_empty_object(encoder, arguments):
+    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    result = encoder.encode_chat([assistant(None, tool_calls=[call(arguments)])], chat_template=template)
+    assert result.token_ids == ids_of("{}")
+
+
+@pytest.mark.parametrize("role", ["system", "assistant", "tool"])
+@pytest.mark.parametrize("otherwise", ["{{ m.content }}", "{{ m.content + '' }}", "{{ m.content | tojson }}"])
+def test_parts_are_joined_only_for_the_roles_that_need_it(encoder, role, otherwise):
+    parts = [{"type": "text", "text": "1"}, {"type": "text", "text": "2"}]
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content | join(attribute='text') }}"
+        "{% elif m.content is string %}{{ m.content }}{% else %}" + otherwise + "{% endif %};{% endfor %}"
+    )
+    result = encoder.encode_chat([{"role": role, "content": parts}, user(parts)], chat_template=template)
+    assert result.token_ids == ids_of("1\n2;12;")
