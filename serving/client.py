@@ -10,16 +10,17 @@ from tqdm.auto import tqdm
 from hybridlm import CandidateScore, CompletionOutput, RequestOutput, SamplingParams
 from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.inputs import Prompt
-from hybridlm.outputs import Stats
+from hybridlm.outputs import Logprob, Stats
+from serving.client_group import Group
 from serving.client_messages import (
     SharedImages,
     candidate_score,
     chat_fields,
     completion_delta,
-    generate_request,
     prompt_fields,
     prompt_or_chat_fields,
     score_request,
+    token_logprobs,
 )
 from serving.deltas import copy_of, join_deltas
 from serving.proto import hybridlm_pb2 as pb
@@ -65,12 +66,13 @@ class Client:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """The prompts go as one group, so each shared prefix is computed once."""
-        images = SharedImages()
+        group = Group()
 
-        def build(prompt: Prompt, params: SamplingParams | None) -> pb.GenerateRequest:
-            return generate_request(prompt_fields(images, prompt), params)
+        def add(prompt: Prompt, params: SamplingParams | None) -> None:
+            group.add(prompt_fields(group.images, prompt), params)
 
-        return self._run(build_each(as_prompts(prompts), sampling_params, build), images, use_tqdm)
+        build_each(as_prompts(prompts), sampling_params, add)
+        return self._run(group, use_tqdm)
 
     def chat(
         self,
@@ -81,12 +83,13 @@ class Client:
         **options: Any,
     ) -> list[RequestOutput]:
         """`options` are those of `LLM.chat`, except `chat_template`."""
-        images = SharedImages()
+        group = Group()
 
-        def build(conversation: Conversation, params: SamplingParams | None) -> pb.GenerateRequest:
-            return generate_request(chat_fields(images, conversation, **options), params)
+        def add(conversation: Conversation, params: SamplingParams | None) -> None:
+            group.add(chat_fields(group.images, conversation, **options), params)
 
-        return self._run(build_each(as_conversations(messages), sampling_params, build), images, use_tqdm)
+        build_each(as_conversations(messages), sampling_params, add)
+        return self._run(group, use_tqdm)
 
     def stream(
         self,
@@ -97,10 +100,9 @@ class Client:
         **chat_options: Any,
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator sends it, and closing cancels it."""
-        images = SharedImages()
-        request = generate_request(prompt_or_chat_fields(images, prompt, **chat_options), sampling_params)
-        request.request_id = request_id
-        return (answer.output() for answer in self._answers([request], images))
+        group = Group()
+        group.add(prompt_or_chat_fields(group.images, prompt, **chat_options), sampling_params, request_id)
+        return (answer.output() for answer in self._answers(group))
 
     def score(
         self,
@@ -124,6 +126,11 @@ class Client:
         info: pb.ModelInfo = self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call_options)
         return info
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the model's `generation_config.json`, which a call without settings gets."""
+        defaults = self.model_info().default_sampling_params
+        return SamplingParams(**{field.name: value for field, value in defaults.ListFields()})
+
     def stats(self) -> Stats:
         stats = self._stub.GetStats(pb.GetStatsRequest(), **self._call_options)
         return Stats(**{name: getattr(stats, name) for name in Stats.__dataclass_fields__})
@@ -131,20 +138,21 @@ class Client:
     def reset_prefix_cache(self) -> None:
         self._stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), **self._call_options)
 
-    def _run(self, requests: list[pb.GenerateRequest], images: SharedImages, use_tqdm: bool) -> list[RequestOutput]:
-        finished = (answer for answer in self._answers(requests, images) if answer.finished) if requests else ()
-        progress = tqdm(finished, total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+    def _run(self, group: Group, use_tqdm: bool) -> list[RequestOutput]:
+        finished = (answer for answer in self._answers(group) if answer.finished) if group else ()
+        progress = tqdm(finished, total=len(group), desc="Generating", unit="prompt", disable=not use_tqdm)
         return [answer.output() for answer in sorted(progress, key=lambda answer: answer.index)]
 
-    def _answers(self, requests: list[pb.GenerateRequest], images: SharedImages) -> Generator["_Answer"]:
-        answers = [_Answer(index, request) for index, request in enumerate(requests)]
-        group = pb.GenerateGroupRequest(requests=requests, shared_images=list(images.files))
-        call = self._stub.GenerateGroup(group, **self._call_options)
+    def _answers(self, group: Group) -> Generator["_Answer"]:
+        message = group.message(self.get_default_sampling_params)
+        answers = [_Answer(index, message) for index in range(len(group))]
+        call = self._stub.GenerateGroup(message, **self._call_options)
         try:
             with _bad_input_as_value_error():
                 for response in call:
                     answers[response.prompt_index].add(response)
-                    yield answers[response.prompt_index]
+                    if not response.prompt_logprobs:  # they show whole, with the first token
+                        yield answers[response.prompt_index]
         finally:
             call.cancel()
 
@@ -160,12 +168,16 @@ def _bad_input_as_value_error() -> Iterator[None]:
 
 
 class _Answer:
-    def __init__(self, index: int, request: pb.GenerateRequest) -> None:
+    def __init__(self, index: int, group: pb.GenerateGroupRequest) -> None:
         self.index = index
+        request = group.requests[index]
         self._text = request.text if request.HasField("text") else None
         self._prompt_token_ids: list[int] = []
+        self._prompt_logprobs: list[dict[int, Logprob] | None] = []
         self._last = pb.GenerateResponse()
         params = request.sampling_params
+        if request.HasField("shared_sampling_params_index"):
+            params = group.shared_sampling_params[request.shared_sampling_params_index]
         self._completions = {
             each: CompletionOutput(each, "", [], 0.0, [] if params.HasField("logprobs") else None, None, None)
             for each in range(params.n)
@@ -177,11 +189,18 @@ class _Answer:
 
     def add(self, response: pb.GenerateResponse) -> None:
         self._prompt_token_ids += response.prompt_token_ids
+        self._prompt_logprobs += (token_logprobs(token) or None for token in response.prompt_logprobs)
         self._last = response
         join_deltas(self._completions, map(completion_delta, response.outputs))
 
     def output(self) -> RequestOutput:
         outputs, last = [copy_of(each) for each in self._completions.values()], self._last
         return RequestOutput(
-            last.request_id, self._text, self._prompt_token_ids, outputs, last.finished, last.num_cached_tokens
+            last.request_id,
+            self._text,
+            self._prompt_token_ids,
+            outputs,
+            last.finished,
+            last.num_cached_tokens,
+            self._prompt_logprobs or None,
         )

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
-from hybridlm import CandidateScore, CompletionOutput, SamplingParams
+from hybridlm import CandidateScore, CompletionOutput
 from hybridlm.batch_arguments import Conversation, as_candidates
 from hybridlm.inputs import Prompt
 from hybridlm.inputs.images.photos import as_file
@@ -82,10 +81,6 @@ def prompt_or_chat_fields(shared: SharedImages, prompt: Prompt | Conversation, *
     return prompt_fields(shared, prompt)
 
 
-def generate_request(fields: Mapping[str, Any], params: SamplingParams | None) -> pb.GenerateRequest:
-    return pb.GenerateRequest(**fields, sampling_params=_sampling_params(params), return_prompt_token_ids=True)
-
-
 def score_request(
     shared: SharedImages, fields: Mapping[str, Any], candidates: Iterable[str | Sequence[int]]
 ) -> pb.ScoreRequest:
@@ -109,31 +104,14 @@ def completion_delta(delta: pb.CompletionDelta) -> CompletionOutput:
         text=delta.text,
         token_ids=list(delta.token_ids),
         cumulative_logprob=delta.cumulative_logprob,
-        logprobs=[{entry.token_id: _logprob(entry) for entry in token.entries} for token in delta.logprobs],
+        logprobs=list(map(token_logprobs, delta.logprobs)),
         finish_reason=_FINISH_REASONS[delta.finish_reason],  # type: ignore[arg-type]
         stop_reason=None if stop_field is None else getattr(delta, stop_field),
     )
 
 
-def _sampling_params(params: SamplingParams | None) -> pb.SamplingParams:
-    if not isinstance(params, SamplingParams | None):
-        raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-    settings = {
-        name: value for name, value in asdict((params or SamplingParams()).clone()).items() if value is not None
-    }
-    if "seed" in settings:
-        settings["seed"] %= 2**64  # as the engine takes it
-    for name in settings.keys() & {"max_tokens", "min_tokens", "top_k"}:
-        settings[name] = min(settings[name], 2**31 - 1)  # as good as no limit
-    if constraint := settings.get("structured_outputs"):
-        choice = constraint["choice"] and pb.Choices(choices=constraint["choice"])
-        settings["structured_outputs"] = pb.StructuredOutputs(
-            json_schema=constraint["json"],
-            json_object=constraint["json_object"],
-            regex=constraint["regex"],
-            choice=choice,
-        )
-    return pb.SamplingParams(**settings)
+def token_logprobs(message: pb.TokenLogprobs) -> dict[int, Logprob]:
+    return {entry.token_id: _logprob(entry) for entry in message.entries}
 
 
 def _chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessage:

@@ -8,7 +8,6 @@ from importlib.metadata import PackageNotFoundError, version
 
 from grpc.aio import ServicerContext
 
-from hybridlm import CompletionOutput
 from hybridlm.options import Options
 from hybridlm.request import Request
 from hybridlm.request_factory import RequestFactory
@@ -16,9 +15,13 @@ from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
 from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.engine_prompts import has_images, prompt_arguments
+from serving.server.engine_responses import delta_message, prompt_logprob_parts
 from serving.server.engine_scores import is_slow_to_build, score_response, score_submission
+from serving.server.engine_settings import CallSettings
 from serving.server.errors import invalid
-from serving.server.fields import sampling_params, set_fields, structured_outputs
+from serving.server.fields import set_fields
+from serving.server.progress import Update
+from serving.settings_messages import settings_message
 
 
 class EngineService(EngineServicer):
@@ -28,7 +31,7 @@ class EngineService(EngineServicer):
         self._marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else ""
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        await self._generate([request], [], request.ByteSize(), context)
+        await self._generate([request], pb.GenerateGroupRequest(), request.ByteSize(), context)
 
     async def GenerateGroup(self, request: pb.GenerateGroupRequest, context: ServicerContext) -> None:
         try:
@@ -38,7 +41,7 @@ class EngineService(EngineServicer):
         if not request.requests:
             raise invalid("The group is empty: it needs at least one request.")
         self._dispatcher.check_fits(len(request.requests))
-        await self._generate(list(request.requests), list(request.shared_images), request.ByteSize(), context)
+        await self._generate(list(request.requests), request, request.ByteSize(), context)
 
     async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.ScoreResponse:
         submission = score_submission(request, self._dispatcher.parts.limits.max_model_len)
@@ -67,6 +70,7 @@ class EngineService(EngineServicer):
             has_tokenizer=parts.rules.tokenizer is not None,
             version=_release(),
             max_images=parts.max_images,
+            default_sampling_params=settings_message(parts.rules.sampling_defaults),
         )
 
     async def GetStats(self, request: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
@@ -79,58 +83,48 @@ class EngineService(EngineServicer):
         return pb.ResetPrefixCacheResponse()
 
     async def _generate(
-        self, messages: list[pb.GenerateRequest], shared_images: list[bytes], size: int, context: ServicerContext
+        self, messages: list[pb.GenerateRequest], group: pb.GenerateGroupRequest, size: int, context: ServicerContext
     ) -> None:
-        build = partial(_build, self._dispatcher.parts.limits.max_model_len, shared_images)
-        submissions = [Submission(m.request_id, m.sampling_params.n or 1, partial(build, m)) for m in messages]
-        ids_due = {index for index, message in enumerate(messages) if message.return_prompt_token_ids}
-        slow = any(has_images(m) or m.sampling_params.HasField("structured_outputs") for m in messages)
+        """Of `group`, only what its requests share is read."""
+        parts = self._dispatcher.parts
+        settings = CallSettings(group.shared_sampling_params, parts.rules.sampling_defaults)
+        build = partial(_build, parts.limits.max_model_len, list(group.shared_images), settings)
+        submissions = [Submission(m.request_id, settings.message_of(m).n or 1, partial(build, m)) for m in messages]
+        ids_due = {index for index, m in enumerate(messages) if m.return_prompt_token_ids}
+        logprobs_due = {index for index, m in enumerate(messages) if settings.message_of(m).HasField("prompt_logprobs")}
+        slow = any(has_images(m) or settings.message_of(m).HasField("structured_outputs") for m in messages)
         async with self._dispatcher.open(submissions, size, slow_to_build=slow) as call:
-            async for update in call.updates():
+
+            async def send(response: pb.GenerateResponse, update: Update) -> None:
                 prompt_ids = call.requests[update.index].prompt.token_ids
-                response = pb.GenerateResponse(
-                    request_id=call.request_ids[update.index],
-                    prompt_index=update.index,
-                    outputs=map(_delta_message, update.deltas),
-                    finished=update.finished,
-                    num_prompt_tokens=len(prompt_ids),
-                    num_cached_tokens=update.num_cached_tokens,
-                    prompt_token_ids=prompt_ids if update.index in ids_due else None,
-                )
-                ids_due.discard(update.index)
+                response.request_id, response.prompt_index = call.request_ids[update.index], update.index
+                response.num_prompt_tokens, response.num_cached_tokens = len(prompt_ids), update.num_cached_tokens
+                if update.index in ids_due:
+                    ids_due.remove(update.index)
+                    response.prompt_token_ids.extend(prompt_ids)
                 await context.write(response)
+
+            async for update in call.updates():
+                if update.index in logprobs_due and (update.finished or any(each.token_ids for each in update.deltas)):
+                    logprobs_due.remove(update.index)
+                    unsent = prompt_logprob_parts(call.requests[update.index])
+                    while (part := await asyncio.to_thread(next, unsent, None)) is not None:
+                        await send(part, update)
+                outputs = map(delta_message, update.deltas)
+                await send(pb.GenerateResponse(outputs=outputs, finished=update.finished), update)
 
 
 def _build(
     max_model_len: int,
     shared_images: list[bytes],
+    settings: CallSettings,
     message: pb.GenerateRequest,
     factory: RequestFactory,
     request_id: str,
 ) -> Request:
-    settings = set_fields(message.sampling_params)
-    if "structured_outputs" in settings:
-        settings["structured_outputs"] = structured_outputs(set_fields(settings["structured_outputs"]))
-    params = sampling_params(settings)
+    params = settings.params_of(message)
     build: Callable[..., Request] = factory.from_chat if message.HasField("chat") else factory.from_prompt
     return build(**prompt_arguments(message, shared_images, max_model_len), params=params, request_id=request_id)
-
-
-def _delta_message(delta: CompletionOutput) -> pb.CompletionDelta:
-    message = pb.CompletionDelta(
-        index=delta.index, text=delta.text, token_ids=delta.token_ids, cumulative_logprob=delta.cumulative_logprob
-    )
-    for entries in delta.logprobs or ():
-        add = message.logprobs.add().entries.add
-        for token, entry in entries.items():
-            add(token_id=token, logprob=entry.logprob, rank=entry.rank, decoded_token=entry.decoded_token)
-    if delta.finish_reason is not None:
-        message.finish_reason = getattr(pb, f"FINISH_REASON_{delta.finish_reason.upper()}")
-    if isinstance(delta.stop_reason, str):
-        message.stop_string = delta.stop_reason
-    elif delta.stop_reason is not None:
-        message.stop_token_id = delta.stop_reason
-    return message
 
 
 def _release() -> str:

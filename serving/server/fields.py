@@ -32,6 +32,8 @@ def sampling_params(fields: Mapping[str, Any]) -> SamplingParams:
     if len(stop) > _MAX_STOP_STRINGS or any(len(text) > _MAX_STOP_LENGTH for text in stop):
         raise ValueError(f"stop may hold at most {_MAX_STOP_STRINGS} strings of {_MAX_STOP_LENGTH} characters.")
     lists = {"stop": list(stop), "stop_token_ids": list(set(fields.get("stop_token_ids", ())))}
+    if "allowed_token_ids" in fields:
+        lists["allowed_token_ids"] = list(set(fields["allowed_token_ids"]))
     settings: dict[str, Any] = {"max_tokens": None, **fields, **lists}
     return SamplingParams(**settings)
 

@@ -33,8 +33,15 @@ def assert_same(served, local):
         for name in ("index", "text", "token_ids", "finish_reason", "stop_reason"):
             assert getattr(ours, name) == getattr(theirs, name)
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-2)
-        assert (ours.logprobs is None) == (theirs.logprobs is None)
-        for got, wanted in zip(ours.logprobs or (), theirs.logprobs or (), strict=True):
+        assert_same_logprobs(ours.logprobs, theirs.logprobs)
+    assert_same_logprobs(served.prompt_logprobs, local.prompt_logprobs)
+
+
+def assert_same_logprobs(served, local):
+    assert (served is None) == (local is None)
+    for got, wanted in zip(served or (), local or (), strict=True):
+        assert (got is None) == (wanted is None)
+        if wanted is not None:
             assert [(t, e.rank, e.decoded_token) for t, e in got.items()] == [
                 (t, e.rank, e.decoded_token) for t, e in wanted.items()
             ]
@@ -42,8 +49,7 @@ def assert_same(served, local):
 
 
 def test_the_protocol_has_every_setting_and_statistic():
-    unsupported = {"prompt_logprobs"}
-    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == {f.name for f in fields(SamplingParams)} - unsupported
+    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == {f.name for f in fields(SamplingParams)}
     assert set(pb.Stats.DESCRIPTOR.fields_by_name) == {f.name for f in fields(Stats)}
 
 
@@ -56,6 +62,7 @@ def test_the_protocol_has_every_setting_and_statistic():
         {"temperature": 0, "logit_bias": {70: 100}, "stop_token_ids": [70], "min_tokens": 3},
         {"temperature": 0, "stop": ["hit"], "include_stop_str_in_output": True},
         {"temperature": 0, "ignore_eos": True, "skip_special_tokens": False, "max_tokens": 5},
+        {"temperature": 0, "prompt_logprobs": 2, "prompt_logprob_start": 90, "allowed_token_ids": [70, 71], "n": 2},
     ],
     ids=str,
 )
@@ -80,6 +87,22 @@ def test_a_chat_with_tools_gets_what_it_gets_in_process(server, llm):
     begun = [USER, {"role": "assistant", "content": "wh"}]
     options = {"add_generation_prompt": False, "continue_final_message": True}
     assert_same(server.client.chat(begun, GREEDY, **options)[0], llm.chat(begun, GREEDY, use_tqdm=False, **options)[0])
+
+
+@pytest.mark.parametrize("arguments", ["null", " ", ""])
+def test_a_developer_message_and_empty_arguments_give_the_usual_prompt(server, arguments):
+    def through_client(role, arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": role, "content": "Be brief."}, USER, {"role": "assistant", "tool_calls": [call]}]
+        return server.client.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids
+
+    call = {"id": "1", "name": "f", "arguments_json": arguments}
+    messages = [{"role": "developer", "content": "Be brief."}, USER, {"role": "assistant", "tool_calls": [call]}]
+    request = pb.GenerateRequest(
+        chat={"messages": messages}, sampling_params={"max_tokens": 1}, return_prompt_token_ids=True
+    )
+    [response] = server.engine.Generate(request)
+    assert list(response.prompt_token_ids) == through_client("developer", arguments) == through_client("system", "{}")
 
 
 @pytest.mark.parametrize(
@@ -170,6 +193,9 @@ def test_threads_share_a_client(server):
         ({"text": "a", "sampling_params": {"n": 257}}, "holds 256 at most"),
         ({"text": "a", "sampling_params": {"temperature": float("nan")}}, "temperature"),
         ({"text": "a", "sampling_params": {"logprobs": 21}}, "max_logprobs"),
+        ({"text": "a", "sampling_params": {"prompt_logprobs": 21}}, "max_logprobs"),
+        ({"text": "a", "sampling_params": {"prompt_logprob_start": 1}}, "needs prompt_logprobs"),
+        ({"text": "a", "sampling_params": {"allowed_token_ids": [99_999]}}, "vocabulary"),
         ({"text": "a", "sampling_params": {"stop": ["x"] * 65}}, "at most 64"),
         ({"text": "a", "sampling_params": {"stop_token_ids": [1] * 5_000_000}}, "stop_token_ids .* too long"),
         ({"text": "a", "sampling_params": {"structured_outputs": {}}}, "exactly one"),
