@@ -89,7 +89,7 @@ def test_every_field_reads_as_the_clean_lines_does(integer, number, boolean):
     assert clean[1].prompts[1]["prompt"] == "10"
 
 
-@pytest.mark.parametrize("gap", [None, NAN, "", "nan", "<NA>"])
+@pytest.mark.parametrize("gap", [None, NAN, "", "nan", "<NA>", "N/A"])
 def test_a_gap_in_a_table_counts_as_absent(gap):
     names = [*INTEGERS, *NUMBERS, *BOOLEANS, "logprobs", "stop_token_ids", "allowed_token_ids", "logit_bias"]
     gaps = dict.fromkeys(names, gap)
@@ -150,6 +150,19 @@ def test_a_line_from_a_table_gets_the_clean_lines_answer(job):
     assert job.run() == 1
     assert job.choices()["table"] == job.choices()["clean"]
     assert "needs 'content'" in job.rows()[3]["error"]["message"]
+
+
+def test_a_developer_message_and_empty_arguments_give_the_usual_prompt(job):
+    def line(custom_id, role, arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": role, "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+        messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+        return chat(custom_id, messages=messages, max_tokens=1, prompt_logprobs=0)
+
+    job.write([line("usual", "system", "{}"), line("null", "developer", "null"), line("blank", "developer", " ")])
+    assert job.run() == 0
+    prompts = [[list(step) for step in body["prompt_logprobs"][1:]] for body in job.bodies().values()]
+    assert prompts[0] == prompts[1] == prompts[2]
 
 
 # Defaults

@@ -151,7 +151,8 @@ def _completions(fields: dict[str, Any], settings: dict[str, Any]) -> Completion
 
 def _checked(settings: dict[str, Any]) -> SamplingParams:
     """With no limit of tokens where the line has none, as the model's default may leave room for `min_tokens`."""
-    return SamplingParams(**{"max_tokens": None, **settings})
+    keywords: dict[str, Any] = {"max_tokens": None, **settings}
+    return SamplingParams(**keywords)
 
 
 def _constraint(fields: dict[str, Any]) -> StructuredOutputsParams | None:

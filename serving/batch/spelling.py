@@ -14,7 +14,7 @@ from hybridlm.inputs.errors import describe
 
 type _Reader = Callable[[str, Any], Any]
 
-_EMPTY_CELLS = ("", "nan", "none", "null", "<na>")
+_EMPTY_CELLS = ("", "nan", "none", "null", "<na>", "na", "n/a", "#n/a")
 _TRUE, _FALSE = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _DIGITS = re.compile(r"[+-]?[0-9]{1,40}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
