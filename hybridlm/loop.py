@@ -165,9 +165,9 @@ class Loop:
         """By index in `plan.sampled`."""
         masks = {}
         for index, seat in enumerate(plan.sampled):
-            if seat.current and (constraint := self._completion(seat.sequence).constraint):
+            if seat.current and (completion := self._completion(seat.sequence)).constraint:
                 try:
-                    masks[index] = constraint.allowed_tokens()
+                    masks[index] = completion.allowed_tokens()
                 except ConstraintError as error:
                     self._fail(seat.sequence, f"its constraint cannot be followed: {error}")
         return masks
@@ -176,8 +176,10 @@ class Loop:
         if step is None:
             return
         samples = step.wait()
+        for scores in step.scores:
+            scores.answer_queries()
         broken = self._take_samples(step.sampled, samples) if step.sampled else []
-        broken += self._take_scores(step.scored, step.scores)
+        broken += self._take_scores(step.scored)
         for sequence in self.scheduler.reject(broken) if broken else ():
             self._fail(sequence, "its logits are not finite")
 
@@ -189,7 +191,7 @@ class Loop:
             sequence = seat.sequence
             if sequence.seat is not seat:  # `seat.current`, without the cost of a call for each token
                 continue
-            if not finite[index]:
+            if not finite[index] or (sequence.queries and not self.scheduler.accept_scores(seat)):
                 broken.append(seat)
                 continue
             completion, token = completions[sequence], tokens[index]
@@ -205,11 +207,8 @@ class Loop:
                 self._listeners[completion.job](completion.job)
         return broken
 
-    def _take_scores(self, seats: list[Seat], scores: list[Scores]) -> list[Seat]:
+    def _take_scores(self, seats: list[Seat]) -> list[Seat]:
         """Returns the seats that have reached their end with a query unanswered."""
-        for targets, logprobs in scores:
-            for (query, token), logprob in zip(targets, jax.device_get(logprobs).tolist(), strict=False):
-                query.answer(token, logprob)
         broken = []
         for seat in seats:
             if not seat.current:
@@ -226,13 +225,13 @@ class Loop:
     def _fail(self, sequence: Sequence, cause: str) -> None:
         strand = self._strands[sequence]
         logger.error("Request %s ends with an error: %s.", strand.job.request_id, cause)
-        if sequence.queries:  # scores come all or none
+        if not sequence.draws:  # scores come all or none
             self._abandoned.append(strand.job)
         strand.finish("error")
         self._retire(strand)
 
     def _retire(self, strand: Strand) -> None:
-        answered = strand.finish_reason in ("stop", "length") and not strand.sequence.queries
+        answered = strand.finish_reason in ("stop", "length") and strand.sequence.draws
         self.scheduler.remove(strand.sequence, answered=answered)
         del self._strands[strand.sequence]
         self._constrained.discard(strand.sequence)

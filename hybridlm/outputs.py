@@ -1,5 +1,6 @@
 """What the engine returns."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +15,17 @@ class Logprob:
     rank: int
     """1 for the most likely token."""
     decoded_token: str | None
+
+
+def ranked_entry(
+    token: int, logprob: float, rank: int, likeliest: Iterable[tuple[int, float]], text: Callable[[int], str | None]
+) -> dict[int, Logprob]:
+    """`token`, then those of `likeliest`, which starts with the most likely."""
+    entry = {token: Logprob(logprob, rank, text(token))}
+    for place, (other, value) in enumerate(likeliest, 1):
+        if other != token:
+            entry[other] = Logprob(value, place, text(other))
+    return entry
 
 
 @dataclass(slots=True)

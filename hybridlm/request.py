@@ -3,20 +3,23 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hybridlm.constraints import Constraint, Grammar
+from hybridlm.constraints import Constraint, ConstraintError, Grammar
 from hybridlm.detokenizer import Detokenizer, Vocabulary
 from hybridlm.inputs import TokenizedPrompt, Tokenizer
 from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
 from hybridlm.job import Job, Strand
-from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput, ranked_entry
+from hybridlm.prompt_scores import PromptScores
 from hybridlm.runner.row_settings import Sampling
 from hybridlm.sampling_params import SamplingParams
-
-_NO_TOKENS: frozenset[int] = frozenset()
+from hybridlm.token_rules import TokenRules
 
 
 @dataclass(frozen=True)
@@ -33,26 +36,50 @@ class RequestRules:
     images: ImageSettings | NoImages = NO_TOWER
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The keywords of `SamplingParams` that the model's generation_config.json sets."""
+    # Both by the id of a `SamplingParams`, so that the many requests which are given one object share what it holds.
+    _copies: WeakValueDictionary[int, SamplingParams] = field(default_factory=WeakValueDictionary, init=False)
+    _token_rules: WeakValueDictionary[int, TokenRules] = field(default_factory=WeakValueDictionary, init=False)
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
         return None if self.tokenizer is None else Vocabulary(self.tokenizer)
 
     def checked(self, params: SamplingParams | None) -> SamplingParams:
-        """A private copy of `params`, after the checks that depend on the model."""
+        """A private copy of `params`, which must not be changed, after the checks that depend on the model."""
         if params is None:
             return SamplingParams(**self.sampling_defaults)
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-        params = params.clone()
-        for name in ("logit_bias", "stop_token_ids"):
+        if (copy := self._copies.get(id(params))) is None or not _equal(copy, params):
+            copy = self._copies[id(params)] = self._check(params.clone())
+        return copy
+
+    def token_rules(self, params: SamplingParams) -> TokenRules:
+        """For a result of `checked`. The rules keep it alive, so its id is not reused while they are listed."""
+        if (rules := self._token_rules.get(id(params))) is None:
+            rules = self._token_rules[id(params)] = TokenRules(params, self.eos_token_ids, self.vocab_size)
+        return rules
+
+    def _check(self, params: SamplingParams) -> SamplingParams:
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
                 raise ValueError(f"Token id {token} in {name} is outside the vocabulary of {self.vocab_size} tokens.")
-        if (params.logprobs or 0) > self.max_logprobs:
-            raise ValueError(f"logprobs={params.logprobs} is above the option max_logprobs={self.max_logprobs}.")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self.max_logprobs:
+                raise ValueError(f"{name}={count} is above the option max_logprobs={self.max_logprobs}.")
+        allowed = params.allowed_token_ids
+        if allowed and params.min_tokens and self.token_rules(params).end_token_ids.issuperset(allowed):
+            raise ValueError("min_tokens cannot be met: each of allowed_token_ids ends the answer.")
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and the model's folder has none. Use stop_token_ids.")
         return params
+
+
+def _equal(checked: SamplingParams, given: SamplingParams) -> bool:
+    """A caller may have assigned anything to a field since."""
+    return all(
+        type(value) is type(other := getattr(given, name)) and value == other for name, value in vars(checked).items()
+    )
 
 
 class Request(Job):
@@ -70,6 +97,10 @@ class Request(Job):
         self.text = text
         self.params = params
         self.rules = rules
+        self.token_rules = rules.token_rules(params)
+        self.prompt_scores = None
+        if (top := params.prompt_logprobs) is not None:
+            self.prompt_scores = PromptScores(prompt.token_ids, params.prompt_logprob_start, top, rules.token_text)
         self.strands = self.completions = [Completion(self, index, seed, grammar) for index in range(params.n)]
         self.num_unfinished = params.n
 
@@ -79,13 +110,15 @@ class Request(Job):
 
     @property
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
-        return None
+        return self.prompt_scores.entries if self.prompt_scores and self.has_results else None
 
     def output(self) -> RequestOutput:
         """The request as it stands. Later tokens do not change what is returned."""
         outputs = [completion.output() for completion in self.completions]
-        token_ids = self.prompt.token_ids
-        return RequestOutput(self.request_id, self.text, token_ids, outputs, self.finished, self.num_cached_tokens)
+        token_ids, cached = self.prompt.token_ids, self.num_cached_tokens
+        return RequestOutput(
+            self.request_id, self.text, token_ids, outputs, self.finished, cached, self.prompt_logprobs
+        )
 
 
 class Completion(Strand):
@@ -94,12 +127,11 @@ class Completion(Strand):
     def __init__(self, request: Request, index: int, seed: int, grammar: Grammar | None) -> None:
         prompt, params, rules = request.prompt, request.params, request.rules
         max_length = min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
-        super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1))
+        queries = request.prompt_scores.queries if request.prompt_scores else []
+        super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1, queries=queries))
         high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
-        end_token_ids = _NO_TOKENS if params.ignore_eos else rules.eos_token_ids
-        if params.stop_token_ids:
-            end_token_ids = end_token_ids.union(params.stop_token_ids)
-        self.sampling = Sampling(params, (high, low), prompt.token_ids, end_token_ids)
+        end_token_ids = request.token_rules.end_token_ids
+        self.sampling = Sampling(request.token_rules, (high, low), prompt.token_ids)
         self.constraint = None if grammar is None else Constraint(grammar, end_token_ids, params.min_tokens)
         self._index = index
         self._stop_reason: int | str | None = None
@@ -119,13 +151,22 @@ class Completion(Strand):
                 include_stop_str_in_output=params.include_stop_str_in_output,
             )
 
+    def allowed_tokens(self) -> NDArray[np.uint32]:
+        """The mask for the next token of a completion that has a constraint."""
+        assert self.constraint is not None
+        mask = self.constraint.allowed_tokens()
+        if self.job.params.allowed_token_ids and not (mask & self.job.token_rules.allowed_mask).any():
+            raise ConstraintError("none of allowed_token_ids can continue the text")
+        return mask
+
     def record_ranking(self, logprob: float, rank: int, ranking: Iterable[tuple[int, float]]) -> None:
         """Of the token that was just added to the sequence. `ranking` starts with the most likely token."""
         assert self.logprobs is not None
-        token, token_text = self.sequence.tokens[-1], self.job.rules.token_text
-        ranked = [(other, value, place) for place, (other, value) in enumerate(ranking, 1) if other != token]
-        entries = [(token, logprob, rank), *ranked[: self.job.params.logprobs]]
-        self.logprobs.append({id_: Logprob(value, place, token_text(id_)) for id_, value, place in entries})
+        token, others = self.sequence.tokens[-1], self.job.params.logprobs or 0
+        likeliest = list(islice(ranking, others + 1))
+        if token not in dict(likeliest[:others]):
+            del likeliest[others:]
+        self.logprobs.append(ranked_entry(token, logprob, rank, likeliest, self.job.rules.token_text))
 
     def advance(self, token: int, logprob: float) -> None:
         """Take in the token that was just added to the sequence."""
@@ -146,7 +187,7 @@ class Completion(Strand):
         if self._detokenizer is not None and (shows_end_token or not is_end_token):
             may_stop = len(tokens) - self._prompt_length > params.min_tokens
             self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
-        if is_end_token and token in (params.stop_token_ids or ()):
+        if is_end_token and token in self.job.token_rules.stop_token_ids:
             self._stop_reason = token
         if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
             self.finish("stop")

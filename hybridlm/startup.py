@@ -41,7 +41,7 @@ class EngineParts:
 
 def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     """A server turns `allow_image_paths` off, so that no client can have a file opened. No URL is ever fetched."""
-    checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
+    checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_overrides)
     generation_config = checkpoint.read_json("generation_config.json") if options.generation_config == "auto" else {}
     defaults = sampling_defaults(os.fspath(options.model), generation_config)
     device = find_device(options.gpu_share, options.tensor_parallel_size)

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 def take_apart(cache: PrefixCache) -> Iterator[Entry]:
     """The states of both tiers, least recently used first. An entry's blocks are filled by the queued transfers."""
     salts = {root: key for key, root in cache.forest.roots.items() if key is None or isinstance(key, str)}
-    nodes = [node for root in salts for node in root.descendants() if node.has_state]
+    nodes = [node for root in salts for node in root.descendants() if _is_saved(node)]
     holders: dict[Node, int] = {}
     for index, node in enumerate(sorted(nodes, key=lambda node: node.last_used)):
         path = node.path()
@@ -51,13 +51,24 @@ def take_apart(cache: PrefixCache) -> Iterator[Entry]:
             elif above.pages is not None:
                 pages += (extents := new_extents(len(above.pages)))
                 cache.transfers += [Offload(*placement) for placement in placements(extents, above.pages)]
-        state = node.host_state
+        state = Block("slot", 1, {}) if cache.stateless else node.host_state
         if state is None:
             state = Block("slot", 1)
             cache.transfers.append(Offload(state, np.array([node.snapshot], np.int32)))
         label = Label(salts[node.root], node.marked, node.reason, node.superseded, node.prompt_tail)
         parent, start = (holders[known[-1]], known[-1].end) if known else (-1, 0)
         yield Entry(label, parent, start, np.concatenate(tokens), pages, state)
+
+
+def _is_saved(node: Node) -> bool:
+    """Without states, the entries are the marks and the ends of what is cached, which hold all that is above them."""
+    if not node.stateless:
+        return node.has_state
+
+    def is_cached(node: Node) -> bool:
+        return node.written or node.host_pages is not None
+
+    return is_cached(node) and (node.marked or not any(map(is_cached, node.children.values())))
 
 
 def put_back(
@@ -81,7 +92,9 @@ def put_back(
 
     node.marked |= label.marked
     node.reason, node.superseded, node.prompt_tail = max(node.reason, label.reason), label.superseded, label.prompt_tail
-    if node.snapshot is None and cache.admit([node], in_use=[] if node.superseded else [node]):
+    if cache.stateless:
+        cache.rerank([node])
+    elif node.snapshot is None and cache.admit([node], in_use=[] if node.superseded else [node]):
         cache.install_state(state, cache.keep_in_new_slot(node))
     elif node.snapshot is None:
         cache.host.take_state(node, state)

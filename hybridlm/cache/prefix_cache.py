@@ -11,18 +11,22 @@ import numpy as np
 
 from hybridlm.cache.allocators import ZERO_SLOT, Ints, Keys, PageAllocator, SlotAllocator
 from hybridlm.cache.host_tier import HostBudget, HostTier
-from hybridlm.cache.radix_tree import Forest, Node
+from hybridlm.cache.radix_tree import Forest, Node, Reason
 from hybridlm.cache.ranking import Ranking
 from hybridlm.cache.transfers import Block, Extent, Install, Transfer, placements
 from hybridlm.cache.worth import Appraiser, StateRanking
 
 
 class PrefixCache:
-    def __init__(self, *, num_pages: int, num_slots: int, num_snapshot_slots: int, host: HostBudget) -> None:
+    def __init__(
+        self, *, num_pages: int, num_slots: int, num_snapshot_slots: int, host: HostBudget, stateless: bool = False
+    ) -> None:
+        """`stateless` is for a model with no recurrent layer: its state is empty, so every written node has it."""
+        self.stateless = stateless
         self.pages = PageAllocator(num_pages)
         self.slots = SlotAllocator(num_slots)
         self.num_snapshot_slots = num_snapshot_slots
-        self.forest = Forest()
+        self.forest = Forest(stateless=stateless)
         self.appraiser = Appraiser()
         self.transfers: list[Transfer] = []
         self.host = HostTier(host, self.forest, self.appraiser, self.transfers)
@@ -110,6 +114,9 @@ class PrefixCache:
         while self.pages.num_free < count:
             victim, _ = self._evictable.pop()
             self._evict_snapshot(victim)
+            if self.stateless:  # the host keeps pages for the sake of a state, so these get an empty one
+                victim.reason = Reason.FORK  # any of them is as likely a place to resume as another
+                self.host.take_state(victim, Block("slot", 1, {}))
             self.host.take_pages(victim)
             self._free_pages(victim)
             self.forest.prune(victim)
@@ -128,6 +135,10 @@ class PrefixCache:
         node.written = True
 
     # Snapshots
+
+    def slot_at(self, node: Node) -> int | None:
+        """The slot from which a sequence can resume at the node's end."""
+        return ZERO_SLOT if self.stateless and node.written else node.snapshot
 
     def install_state(self, block: Block, slot: int) -> None:
         self._install(block, np.array([slot], np.int32))
@@ -208,7 +219,7 @@ class PrefixCache:
         if node.pins or node.pages is None or node.children_with_pages:
             self._evictable.discard(node)
         else:
-            gives_hits = node.snapshot is not None and (node.marked or not node.superseded)
+            gives_hits = self.slot_at(node) is not None and (node.marked or not node.superseded)
             self._evictable.set(node, (node.waiting > 0, gives_hits and node.marked, gives_hits, node.last_used))
 
     def _evict_snapshot(self, node: Node) -> None:

@@ -33,8 +33,9 @@ class Node:
     state on the host, every node has pages on one tier or the other.
     """
 
-    def __init__(self, parent: "Node | None", tokens: Keys) -> None:
+    def __init__(self, parent: "Node | None", tokens: Keys, *, stateless: bool = False) -> None:
         self.parent = parent
+        self.stateless: bool = parent.stateless if parent else stateless  # its pages are all that a hit needs
         self.root: Node = parent.root if parent else self
         self.tokens = tokens
         self.end: int = (parent.end if parent else 0) + len(tokens)
@@ -67,11 +68,18 @@ class Node:
     @property
     def shareable(self) -> bool:
         """Whether sequences that pass through this node compute it together."""
-        return self.end >= MIN_SHARED_TOKENS or self.marked or self.shared_early
+        return self.end >= MIN_SHARED_TOKENS or self.marked or self.shared_early or self.stateless
 
     @property
     def has_state(self) -> bool:
         return self.snapshot is not None or self.host_state is not None
+
+    @property
+    def resumes_from_host(self) -> bool:
+        """Whether a load from the host can take a sequence to `end`."""
+        if self.stateless:
+            return self.host_pages is not None and not self.written
+        return self.host_state is not None
 
     def set_pages(self, pages: Ints | None) -> None:
         assert self.parent is not None
@@ -128,7 +136,8 @@ class Node:
 class Forest:
     """One tree per key: a cache salt, None, or a sequence that shares with nobody."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, stateless: bool = False) -> None:
+        self._stateless = stateless
         self.roots: dict[Hashable, Node] = {}
         self._keys: dict[Node, Hashable] = {}
 
@@ -138,7 +147,7 @@ class Forest:
 
     def root(self, key: Hashable) -> Node:
         if key not in self.roots:
-            self.roots[key] = Node(None, np.empty(0, np.int64))
+            self.roots[key] = Node(None, np.empty(0, np.int64), stateless=self._stateless)
             self._keys[self.roots[key]] = key
         return self.roots[key]
 

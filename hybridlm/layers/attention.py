@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.layers.dense import Linear, RMSNorm
 from hybridlm.layers.projections import project_each
-from hybridlm.layers.rotary import frequencies, interleaved_axes
+from hybridlm.layers.rotary import RotaryScaling, frequencies, interleaved_axes
 from hybridlm.parallel.split import Section, Split
 from pallas_kernels import attention_inputs, paged_attention
 
@@ -31,9 +31,12 @@ class AttentionConfig:
     rotary_base: float = 0.0
     rotary_sections: tuple[int, ...] = ()
     gated: bool = True
-    """Qwen's form: queries and keys are normed, and `q_proj` holds a gate for the output beside each head's query."""
+    """`q_proj` holds a gate for the output beside each head's query."""
     scale: float | None = None
     """Of the scores, if not the inverse root of the head size."""
+    rotary_scaling: RotaryScaling | None = None
+    head_norm_offset: float | None = None
+    """Each head's query and key are normed, and scaled by this plus a weight. None for no norm."""
 
     def build(self, hidden_size: int, eps: float, dtype: DTypeLike) -> "Attention":
         return Attention(self, hidden_size, eps, dtype)
@@ -61,14 +64,15 @@ class Attention(nnx.Module):
         self.k_proj = Linear(hidden_size, (kv_heads,), dtype)
         self.v_proj = Linear(hidden_size, (kv_heads,), dtype)
         self.o_proj = Linear((heads,), hidden_size, dtype)
-        if config.gated:
-            self.q_norm = RMSNorm(config.head_size, eps)
-            self.k_norm = RMSNorm(config.head_size, eps)
+        if config.head_norm_offset is not None:
+            self.q_norm = RMSNorm(config.head_size, eps, config.head_norm_offset)
+            self.k_norm = RMSNorm(config.head_size, eps, config.head_norm_offset)
 
     def __call__(self, x: jax.Array, pool: PagePool, context: StepContext) -> tuple[jax.Array, PagePool]:
         config, batch, tokens = self.config, context.batch, len(x)
         projected, k, v = project_each(x, self.q_proj, self.k_proj, self.v_proj, backend=context.backend)
         projected = projected.reshape(tokens, -1, (1 + config.gated) * config.head_size)
+        normed = config.head_norm_offset is not None
         # The pages are written before any is read, so a segment sees those that another one fills in this step.
         q, keys, values = attention_inputs.prepare(
             projected,
@@ -76,9 +80,11 @@ class Attention(nnx.Module):
             v.reshape(tokens, -1, config.head_size),
             *pool,
             batch.write_pages,
-            norm_weights=(self.q_norm.weight[...], self.k_norm.weight[...]) if config.gated else None,
+            norm_weights=(self.q_norm.weight[...], self.k_norm.weight[...]) if normed else None,
+            norm_offset=config.head_norm_offset or 0.0,
             eps=self.eps,
             angles=self._angles(batch) if config.rotary_size else None,
+            rotary_gain=config.rotary_scaling.gain if config.rotary_scaling else 1.0,
             backend=context.backend,
         )
         pool = PagePool(keys, values)
@@ -98,7 +104,7 @@ class Attention(nnx.Module):
 
     def _angles(self, batch: Batch) -> jax.Array:
         """For text, M-RoPE's three position axes are equal, which makes it the ordinary rotation."""
-        rates = frequencies(self.config.rotary_size, self.config.rotary_base)
+        rates = frequencies(self.config.rotary_size, self.config.rotary_base, self.config.rotary_scaling)
         positions = batch.positions[:, None] if batch.rotary_positions is None else batch.rotary_positions
         if positions.shape[1] > 1:
             positions = positions[:, interleaved_axes(len(rates), self.config.rotary_sections)]

@@ -21,6 +21,9 @@ _RULE = Rule(gated_delta.scan, gated_delta.decode, replay.decode)
 
 @dataclass(frozen=True)
 class GatedDeltaConfig(RecurrentConfig):
+    sigmoid_gate: bool = False
+    """On the output, in place of SiLU."""
+
     @property
     def channels(self) -> tuple[Section, ...]:
         return self.keys, self.keys, self.values
@@ -50,4 +53,5 @@ class GatedDeltaNet(nnx.Module):
         log_gate, beta = gates.gated_delta(x.astype(projected.dtype), *weights, backend=context.backend)
 
         out, pool = _RULE.advance((q, k, v, log_gate, beta), pool._replace(windows=windows), context)
-        return self.out_proj(self.norm(out).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))), pool
+        gate = jax.nn.sigmoid if self.config.sigmoid_gate else jax.nn.silu
+        return self.out_proj(self.norm(out).reshape(z.shape) * gate(z.astype(jnp.float32))), pool

@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hybridlm.models import quantization
 from hybridlm.models.families import FAMILIES, Family, qwen_vision
+from hybridlm.models.overrides import overridden
 from hybridlm.models.sources import Source
 from hybridlm.validation import integer
 
@@ -17,22 +20,33 @@ TOWER_PREFIX = "visual."
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
+# Where a model has one of these, it would answer differently without it and nothing would show why.
+_DECIDING_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 
 
 class Checkpoint:
     """From the hub, only the small files are fetched at first, so that a model is refused before its download."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None, download_dir: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        download_dir: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
         self._name = os.fspath(model)
         self._revision = revision
         self._download_dir = download_dir
         self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
-            self.folder = self._download(list(_SMALL_FILES))
+            self.folder = self._download_small_files()
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
-        self.settings = self.read_json("config.json")
+        self.settings = overridden(self.read_json("config.json"), hf_overrides or {})
         self._family = self._find_family()
         self.model_type: str = self.settings["model_type"]
         self.architectures: list[str] = self.settings.get("architectures") or []
@@ -111,15 +125,32 @@ class Checkpoint:
             raise ValueError(f"{path} must hold a JSON object.")
         return content
 
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import, and a local folder does without
+    def _download_small_files(self) -> Path:
+        from huggingface_hub.errors import HFValidationError
+        from huggingface_hub.utils import validate_repo_id
 
+        if self.folder.is_file():
+            raise ValueError(f"The model {self._name!r} is a file. Give the folder that holds config.json.")
         try:
-            return Path(
-                snapshot_download(
-                    self._name, revision=self._revision, allow_patterns=patterns, cache_dir=self._download_dir
-                )
-            )
+            validate_repo_id(self._name)
+        except HFValidationError:
+            advice = "A model that is not a folder must be an id such as 'owner/name', or 'demo'."
+            raise ValueError(f"No such folder: {self._name!r}. {advice}") from None
+        return self._download(list(_SMALL_FILES), enough_offline=list(_DECIDING_FILES))
+
+    def _download(self, patterns: list[str], enough_offline: list[str] | None = None) -> Path:
+        """Offline, the hub client wants all of `patterns` in its cache, which another program may have filled."""
+        from huggingface_hub import snapshot_download  # slow to import, and a local folder does without
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        download = partial(snapshot_download, self._name, revision=self._revision, cache_dir=self._download_dir)
+        try:
+            try:
+                return Path(download(allow_patterns=patterns))
+            except LocalEntryNotFoundError:
+                if enough_offline is None:
+                    raise
+                return Path(download(allow_patterns=enough_offline))
         except Exception as error:  # the hub client passes on its HTTP library's errors too
             raise ValueError(
                 f"The model {self._name!r} is not a folder, and fetching it from the Hugging Face hub failed. "

@@ -23,7 +23,7 @@ def convert_model(options: Options, destination: str | os.PathLike[str]) -> None
         is_new = not folder.exists()
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{destination} exists already. Give a new folder, or an empty one.")
-        checkpoint = Checkpoint(options.model, options.revision, options.download_dir)
+        checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_overrides)
         (folder / CONVERTED_DATA).mkdir(parents=True)  # of two runs at once, only one gets past this
         try:
             _write(checkpoint, options, folder)

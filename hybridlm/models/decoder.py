@@ -51,6 +51,10 @@ class DecoderConfig:
         return [layer.mlp for layer in self.layers if layer.mlp]
 
     @property
+    def stateless(self) -> bool:
+        return not any(isinstance(mixer, RecurrentConfig) for mixer in self.mixers)
+
+    @property
     def window_size(self) -> int:
         """How many earlier tokens the convolutions see."""
         widths = (mixer.convolution_width for mixer in self.mixers if isinstance(mixer, RecurrentConfig))

@@ -5,6 +5,7 @@ Saved caches carry this name. Changing how it is computed takes a new format ver
 
 import hashlib
 import json
+from dataclasses import astuple
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from flax import nnx
 
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.experts import ExpertsConfig
+from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.layers.vision import VisionTower
 from hybridlm.models.decoder import Decoder, DecoderConfig
@@ -39,11 +41,14 @@ def _further_settings(config: DecoderConfig) -> list[object]:
     """A setting counts only in the models that use it, so a new one leaves the other models' names as they are."""
     scales = [config.norm_offset, config.embedding_scale, config.residual_scale]
     routers = (mlp.router for mlp in config.mlps if isinstance(mlp, ExpertsConfig))
+    stretched = (mixer.rotary_scaling for mixer in config.mixers if isinstance(mixer, AttentionConfig))
     return [
         *([] if scales == [1, 1, 1] else scales),
         *(mixer.scale for mixer in config.mixers if isinstance(mixer, AttentionConfig) and mixer.scale),
         *(mixer.step_limits for mixer in config.mixers if isinstance(mixer, Mamba2Config)),
         *([router.active, router.groups, router.active_groups, router.normalized, router.scale] for router in routers),
+        *(astuple(scaling) for scaling in stretched if scaling),
+        *("sigmoid gate" for mixer in config.mixers if isinstance(mixer, GatedDeltaConfig) and mixer.sigmoid_gate),
     ]
 
 

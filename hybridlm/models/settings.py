@@ -1,13 +1,20 @@
 """Reads the values of a `config.json`, with errors that name the key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hybridlm.validation import boolean, integer, number
 from pallas_kernels.checks import check_groups, check_head_size
 
 
-class Settings:
+# Keys that change a decoder's mathematics in some family of transformers or of vLLM, and that no layer here follows.
+_ABSENT_FEATURES = (
+    *("attention_bias", "qkv_bias", "mlp_bias", "use_sliding_window", "attention_chunk_size", "per_layer_config"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "rope_interleaved", "dual_chunk_attention_config"),
+)
+
+
+class Settings(Mapping[str, Any]):
     """One JSON object. A reader with no default requires its key."""
 
     def __init__(self, values: object, prefix: str = "") -> None:
@@ -15,8 +22,14 @@ class Settings:
             raise ValueError(f"{prefix.rstrip('.')} in config.json must be a JSON object.")
         self._values, self._prefix = values, prefix
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(key, default)
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key) or {}, f"{self._prefix}{key}.")
@@ -29,7 +42,7 @@ class Settings:
         return integer(self.name(key), self.get(key, default), minimum, maximum)
 
     def head_size(self, key: str, default: int) -> int:
-        size = self.size(key, default)
+        size = default if self.get(key) is None else self.size(key)
         check_head_size(self.name(key), size)
         return size
 
@@ -52,18 +65,24 @@ class Settings:
 
     def require(self, key: str, supported: object) -> None:
         """`supported` is also the default."""
-        if (value := self.get(key, supported)) != supported:
-            raise ValueError(
-                f"{self._prefix}{key}={value!r} in config.json is not supported. Use a checkpoint with {supported!r}."
-            )
+        if self.get(key, supported) != supported:
+            raise self._unsupported(key, f"Use a model with {supported!r}.")
 
-    def rotary(self) -> "Settings":
-        """The rotary settings, which older files keep at the top level. Scaling is refused."""
-        key = "rope_scaling" if self.get("rope_scaling") else "rope_parameters"
-        older = {name: self._values[name] for name in ("rope_theta", "partial_rotary_factor") if name in self._values}
-        merged = Settings({**older, **self.section(key)._values}, self._prefix)
-        merged.require("rope_type" if merged.get("rope_type") else "type", "default")
-        return merged
+    def choice(self, key: str, supported: tuple[str, ...]) -> str:
+        """The first of `supported` is the default."""
+        if (value := self.get(key) or supported[0]) not in supported:
+            raise self._unsupported(key, f"It must be one of {', '.join(supported)}.")
+        return value
+
+    def require_off(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                raise self._unsupported(key, "Use a model without it.")
+
+    def require_plain_layers(self) -> None:
+        """For a decoder's settings. Qwen's files name a sliding window that they do not use."""
+        self.require_off(*_ABSENT_FEATURES, *([] if "use_sliding_window" in self else ["sliding_window"]))
+        self.require("is_causal", True)
 
     def layers[T](self, key: str, kinds: Mapping[str, T], default: Sequence[str] | None, depth: int | None) -> list[T]:
         """What `kinds` has for each entry of a list, or each letter of a pattern."""
@@ -75,3 +94,6 @@ class Settings:
 
     def name(self, key: str) -> str:
         return f"{self._prefix}{key} in config.json"
+
+    def _unsupported(self, key: str, advice: str) -> ValueError:
+        return ValueError(f"{self._prefix}{key}={self[key]!r} in config.json is not supported. {advice}")

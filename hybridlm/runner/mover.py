@@ -17,9 +17,8 @@ from hybridlm.runner.programs import Programs
 MAX_STAGED_BYTES = 256 << 20
 """A block stays in device memory until its copy ends. Beyond this much, a burst of transfers waits for the oldest."""
 SETTLE = ProgramId("settle", 1)
-MOVES = (
-    ProgramId("read_slot", 1),
-    ProgramId("write_slot", 1),
+SLOT_MOVES = ProgramId("read_slot", 1), ProgramId("write_slot", 1)
+PAGE_MOVES = (
     *(ProgramId("read_pages", size) for size in PAGE_BLOCK_SIZES),
     *(ProgramId("write_pages", size) for size in PAGE_BLOCK_SIZES),
 )

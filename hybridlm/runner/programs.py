@@ -150,7 +150,7 @@ class Programs:
                 arguments = state, self.head_weights, residual, words, self.empty_masks(program.size)
                 return Definition(self._sample, arguments, splits=(REPLICATED, self._head_splits, *[REPLICATED] * 3))
             case "score":
-                operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [], [], [])
+                operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [])
                 return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
@@ -234,8 +234,8 @@ class Programs:
         samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
         return Wire(samples).pack(samples), state
 
-    def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> jax.Array:
-        return scorer.score(self._model(weights).logits(residual[inputs.places]), inputs)
+    def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> scorer.ScoreOutputs:
+        return scorer.score(self._model(weights).logits(residual[inputs.places]), inputs, self._num_ranked)
 
 
 def pool_sizes(limits: Limits) -> PoolSizes:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridlm.runner.sampler import ENDS_REQUEST, IN_PROMPT, SamplerInputs
+from hybridlm.runner.sampler import IN_PROMPT, SamplerInputs
 from hybridlm.sampling_params import SamplingParams
+from hybridlm.token_rules import TokenRules
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # settings stay positive and finite in float32
@@ -24,10 +25,13 @@ _POSITION = SamplerInputs._fields.index("position")
 class Sampling:
     """How one sequence draws its tokens."""
 
-    params: SamplingParams
+    rules: TokenRules
     key: tuple[int, int]
     prompt_token_ids: list[int]
-    end_token_ids: frozenset[int]
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.rules.params
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -37,17 +41,13 @@ class Sampling:
     def adjusted(self) -> bool:
         params = self.params
         penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        return bool(penalized or params.logit_bias or params.min_tokens)
+        return bool(penalized or params.logit_bias or params.min_tokens or params.allowed_token_ids)
 
-    def tables(self, tokens: list[int], vocab_size: int) -> tuple[Any, Any]:
+    def tables(self, tokens: list[int]) -> tuple[Any, Any]:
         """The row's token facts and biases, given the prompt and the output so far."""
-        output = np.array(tokens[self.num_prompt_tokens :], np.int64)
-        facts = np.bincount(output, minlength=vocab_size).astype(np.int32)
+        facts, biases = self.rules.tables()
+        np.add.at(facts, np.array(tokens[self.num_prompt_tokens :], np.int64), 1)
         facts[self.prompt_token_ids] |= IN_PROMPT
-        facts[list(self.end_token_ids)] |= ENDS_REQUEST
-        biases = np.zeros(vocab_size, np.float32)
-        if self.params.logit_bias:
-            biases[list(self.params.logit_bias)] = np.clip(list(self.params.logit_bias.values()), -_LARGEST, _LARGEST)
         return facts, biases
 
 

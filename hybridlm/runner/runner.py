@@ -14,7 +14,7 @@ from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import scorer
 from hybridlm.runner.buckets import Buckets, round_up
 from hybridlm.runner.definition import ProgramId
-from hybridlm.runner.mover import MOVES, SETTLE, Mover
+from hybridlm.runner.mover import PAGE_MOVES, SETTLE, SLOT_MOVES, Mover
 from hybridlm.runner.packing import padded
 from hybridlm.runner.programs import Memory, Programs
 from hybridlm.runner.row_settings import RowSettings, Sampling
@@ -48,8 +48,7 @@ class Runner:
         self.programs = Programs(model, group, limits, backend, max_logprobs, tower)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
         self._limits = limits
-        self._vocab_size = model.config.vocab_size
-        self._settings = RowSettings(limits.max_num_seqs, self._vocab_size)
+        self._settings = RowSettings(limits.max_num_seqs, model.config.vocab_size)
         self._samples_wires = {size: self.programs.samples_wire(size) for size in self.buckets.rows}
         self._allocate()
 
@@ -63,7 +62,8 @@ class Runner:
                 _WRITE_PAGE_TABLE,
                 _SET_SAMPLER_ROW,
                 *([SETTLE] if self._limits.ring_length or self._limits.snapshot_interval else []),
-                *(MOVES if self._limits.host.capacity else []),
+                *(PAGE_MOVES if self._limits.host.capacity else []),
+                *(SLOT_MOVES if self._limits.host.capacity and not self._limits.stateless else []),
                 *(self.programs.tower.programs if self.programs.tower else []),
             ]
         )
@@ -84,7 +84,7 @@ class Runner:
         if plan.admitted:
             self._write_page_tables(plan)
         for seat, _ in plan.admitted:
-            if not seat.sequence.queries:
+            if seat.sequence.draws:
                 self._set_sampling(seat.row, sampling_of(seat.sequence), seat.sequence.tokens)
         if not plan:
             return None
@@ -155,5 +155,5 @@ class Runner:
     def _set_sampling(self, row: int, sampling: Sampling, tokens: list[int]) -> None:
         self._settings.set(row, sampling)
         if sampling.adjusted:
-            tables = sampling.tables(tokens, self._vocab_size)
+            tables = sampling.tables(tokens)
             self._sampler_state = self.programs[_SET_SAMPLER_ROW](self._sampler_state, np.int32(row), *tables)

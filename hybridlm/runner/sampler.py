@@ -12,7 +12,8 @@ from pallas_kernels.rows import write_rows
 
 IN_PROMPT = 1 << 30
 ENDS_REQUEST = 1 << 29
-_OUTPUT_COUNT = ENDS_REQUEST - 1
+FORBIDDEN = 1 << 28
+_OUTPUT_COUNT = FORBIDDEN - 1
 _LOGIT_BOUND = 1e30
 
 
@@ -20,7 +21,7 @@ class SamplerState(NamedTuple):
     """Per row. The two tables mean something only in rows that are `adjusted`, and are set at their admission."""
 
     last_tokens: jax.Array  # [rows]
-    token_facts: jax.Array  # [rows, vocabulary]: the count in the output, plus IN_PROMPT and ENDS_REQUEST
+    token_facts: jax.Array  # [rows, vocabulary]: the count in the output, plus IN_PROMPT, ENDS_REQUEST and FORBIDDEN
     biases: jax.Array  # [rows, vocabulary]
 
 
@@ -34,7 +35,7 @@ class SamplerInputs(NamedTuple):
     top_k: jax.Array  # 0 is off
     top_p: jax.Array
     min_p: jax.Array
-    adjusted: jax.Array  # has a bias, a penalty or a minimum length
+    adjusted: jax.Array  # has a bias, a penalty, a minimum length or forbidden tokens
     repetition_penalty: jax.Array
     presence_penalty: jax.Array
     frequency_penalty: jax.Array
@@ -94,11 +95,7 @@ def sample(
 
     normalizer = jax.nn.logsumexp(logits, axis=1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip")
-    top_logits, top_tokens = jax.lax.cond(
-        inputs.wants_ranking.any(),
-        lambda: tuple(jax.lax.top_k(logits, num_ranked)),
-        lambda: (jnp.zeros((len(logits), num_ranked), jnp.float32), jnp.zeros((len(logits), num_ranked), jnp.int32)),
-    )
+    top_logits, top_tokens = likeliest(logits, num_ranked, inputs.wants_ranking.any())
     samples = Samples(
         tokens=tokens,
         finite=jnp.isfinite(logits).all(axis=1),
@@ -114,6 +111,15 @@ def sample(
     )
 
 
+def likeliest(logits: jax.Array, count: int, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's highest logits and their tokens, [R, count], or zeros unless `wanted`."""
+    return jax.lax.cond(
+        wanted,
+        lambda: tuple(jax.lax.top_k(logits, count)),
+        lambda: (jnp.zeros((len(logits), count), jnp.float32), jnp.zeros((len(logits), count), jnp.int32)),
+    )
+
+
 def _adjust(logits: jax.Array, state: SamplerState, inputs: SamplerInputs) -> jax.Array:
     facts = state.token_facts.at[inputs.row].get(mode="clip")
     counts = facts & _OUTPUT_COUNT
@@ -123,7 +129,7 @@ def _adjust(logits: jax.Array, state: SamplerState, inputs: SamplerInputs) -> ja
     scores = jnp.where(repeated, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
     scores -= inputs.frequency_penalty[:, None] * counts + inputs.presence_penalty[:, None] * (counts > 0)
     too_early = (inputs.position < inputs.first_end_position)[:, None] & (facts & ENDS_REQUEST != 0)
-    scores = jnp.where(too_early, -jnp.inf, jnp.clip(scores, -_LOGIT_BOUND, _LOGIT_BOUND))
+    scores = jnp.where(too_early | (facts & FORBIDDEN != 0), -jnp.inf, jnp.clip(scores, -_LOGIT_BOUND, _LOGIT_BOUND))
     return jnp.where(inputs.adjusted[:, None], scores, logits)
 
 

@@ -42,15 +42,15 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
             f"max_model_len={options.max_model_len} is above the model's {config.max_positions} positions."
         )
     page_bytes, slot_bytes = (pool_bytes(model, one, devices) for one in (PoolSizes(pages=1), PoolSizes(slots=1)))
-    caching = options.enable_prefix_caching
-    reserves = caching and options.mamba_save_last_snapshot
-    ring_length = options.linear_replayssm_cache_len if options.enable_linear_replayssm else 0
+    takes_snapshots = options.enable_prefix_caching and not config.stateless
+    reserves = takes_snapshots and options.mamba_save_last_snapshot
+    ring_length = options.linear_replayssm_cache_len if options.enable_linear_replayssm and not config.stateless else 0
     longest = options.max_model_len or config.max_positions
     # Beside its slots and its ring, a running sequence has a row in the page table and in the sampler's two tables.
     own_sizes = PoolSizes(slots=1 + reserves, ring_rows=1, ring_length=ring_length)
     row_bytes = pool_bytes(model, own_sizes, devices) + 4 * longest + 8 * config.vocab_size
     rows, pages = options.max_num_seqs, options.kv_cache_tokens
-    snapshots = options.num_snapshot_slots if caching else 0
+    snapshots = options.num_snapshot_slots if takes_snapshots else 0
     given = (rows or 0) * row_bytes + (1 + (snapshots or 0)) * slot_bytes
     given += (pages or options.max_model_len or 0) * page_bytes
 
@@ -75,16 +75,18 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
     if rows is None:
         rows = _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
         budget -= rows * row_bytes
+    most_prefixes = 16 * most_rows if device.is_gpu else 128
     if snapshots is None:
         share = budget if pages else int(budget * _SNAPSHOT_SHARE)
-        snapshots = _clamp(share // slot_bytes, 1, 16 * most_rows if device.is_gpu else 128)
+        snapshots = _clamp(share // slot_bytes, 1, most_prefixes)
         budget -= snapshots * slot_bytes
     if pages is None:
         # A small model would never fill its share. A budget that is spent still leaves room for one request.
         fewest = options.max_model_len or min(longest, 2048)
         other_embeddings = (most_embeddings - given_embeddings) * embedding_bytes
         affordable = max(budget // (page_bytes + embedding_bytes), (budget - other_embeddings) // page_bytes)
-        pages = _clamp((options.max_model_len or 0) + affordable, fewest, (rows + snapshots) * longest)
+        prefixes = most_prefixes if config.stateless and options.enable_prefix_caching else snapshots
+        pages = _clamp((options.max_model_len or 0) + affordable, fewest, (rows + prefixes) * longest)
     if options.max_model_len and pages < longest:
         logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
 
@@ -95,10 +97,13 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
         kv_cache_tokens=pages,
         num_snapshot_slots=snapshots,
         reserves_boundaries=reserves,
-        snapshot_interval=options.mamba_state_cache_interval if caching else 0,
+        snapshot_interval=options.mamba_state_cache_interval if takes_snapshots else 0,
         ring_length=ring_length,
-        host=_checked(HostBudget(options.host_cache_bytes, devices * page_bytes, devices * slot_bytes)),
+        host=_checked(
+            HostBudget(options.host_cache_bytes, devices * page_bytes, devices * slot_bytes * (not config.stateless))
+        ),
         embedding_rows=min(pages, most_embeddings),
+        stateless=config.stateless,
     )
     needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
     needed += limits.embedding_rows * embedding_bytes

@@ -19,6 +19,8 @@ class Limits:
     host: HostBudget = field(default=HostBudget(), repr=False)
     embedding_rows: int = field(default=0, repr=False)
     """Image tokens whose embeddings the device holds: at least max_model_len, or 0 with no vision tower."""
+    stateless: bool = field(default=False, repr=False)
+    """The model has no recurrent layer. Its slots are empty, and it needs no snapshot to resume."""
 
     @property
     def num_running_slots(self) -> int:

@@ -3,7 +3,7 @@
 What is planned here is copied to the device beside this step's forward pass, and put in the pools before the next.
 """
 
-from hybridlm.cache import Node, PrefixCache
+from hybridlm.cache import ZERO_SLOT, Node, PrefixCache
 from hybridlm.scheduler.counters import Counters
 from hybridlm.scheduler.sequence import Seat
 
@@ -14,7 +14,7 @@ LOAD_BYTES_PER_STEP = 64 << 20
 def state_on_host(seat: Seat) -> Node | None:
     """The deepest one that is ahead of a prefilling seat."""
     ahead = seat.sequence.within_reach(seat.remaining_path())
-    return next((node for node in reversed(ahead) if node.host_state is not None), None)
+    return next((node for node in reversed(ahead) if node.resumes_from_host), None)
 
 
 def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> None:
@@ -23,7 +23,7 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
     loaded = set()
     for seat in seats:
         target = state_on_host(seat)
-        if target is None or target.host_state is None or target.snapshot is not None or target in loaded:
+        if target is None or target.snapshot is not None or target in loaded:
             continue
         for node in target.path(after=seat.position):
             if not node.written:
@@ -33,17 +33,31 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
                 part = node if len(node.tokens) <= fitting else node.split(fitting)
                 assert part.host_pages is not None
                 cache.install_pages(part, part.host_pages)
+                if cache.stateless:
+                    _resume_after(part, seat, cache, counters)
                 if part is not node:
                     return
                 budget -= len(node.tokens) * sizes.page_bytes
+        if cache.stateless:
+            counters.host_loads += 1
+            continue
         if budget <= 0:
             return
         budget -= sizes.slot_bytes
         counters.host_loads += 1
         counters.host_hit_tokens += target.end - seat.position
         seat.node, seat.position, seat.slot = target, target.end, cache.slots.for_writing(seat.slot, 1)
+        assert target.host_state is not None
         cache.install_state(target.host_state, seat.slot)
         cache.rerank([target])
         if cache.admit([target], in_use=[target]):
             cache.keep(target, seat.slot)
         loaded.add(target)
+
+
+def _resume_after(node: Node, seat: Seat, cache: PrefixCache, counters: Counters) -> None:
+    """With no state to wait for, a seat follows its pages as they come, and none of them counts as a device hit."""
+    counters.host_hit_tokens += node.end - seat.position
+    cache.slots.release(seat.slot)
+    seat.node, seat.position, seat.slot = node, node.end, ZERO_SLOT
+    cache.rerank([node])

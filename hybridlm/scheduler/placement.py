@@ -24,13 +24,17 @@ class Placement:
         # A checkpoint at the prompt's end moves before its last token, which a hit must leave to compute.
         prompt_end = len(sequence.computed) - 1
         marked = {min(position, prompt_end) for position in sequence.checkpoints}
+        # A hit gives no logits, so a state serves a sequence with queries only up to the first of them.
+        resume = min(sequence.first_query, prompt_end) if sequence.queries else prompt_end
+        if resume + 1 in marked:
+            marked.add(resume)
         boundary = sequence.boundary if self._limits.reserves_boundaries else None
         interval = self._limits.snapshot_interval
         periodic = range(interval, len(tokens) + 1, interval) if interval else ()
 
         node = self._cache.forest.root(sequence.cache_salt)
         nodes = {}
-        for position in sorted({*marked, *periodic, boundary or 0, prompt_end, len(tokens)}):
+        for position in sorted({*marked, *periodic, boundary or 0, resume, prompt_end, len(tokens)}):
             node = nodes[position] = node.extend(tokens[node.end : position])
         sequence.leaf, sequence.boundary_node = node, nodes[boundary] if boundary else None
         for position in periodic:
@@ -39,7 +43,7 @@ class Placement:
             nodes[position].marked = True
         self._cache.rerank(nodes[position] for position in marked)
         nodes[prompt_end].shared_early |= sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS
-        if sequence.queries:  # candidates share their prompt and their openings, however short
+        if not sequence.draws:  # candidates share their prompt and their openings, however short
             for shared in node.path(after=prompt_end - 1):
                 shared.shared_early = True
         if boundary:
@@ -50,12 +54,14 @@ class Placement:
 
     def wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
         """During prefill, when the seats of `branches` reach the node's end together."""
-        if not node.shareable or node not in self._cache.forest or branches[0][0].sequence.private:
+        if self._cache.stateless or not node.shareable:
+            return False
+        if node not in self._cache.forest or branches[0][0].sequence.private:
             return False
         following = [branch[0].next_node(node) for branch in branches]
         queued_sequences_leave_here = node.waiting > sum(child.waiting for child in following if child)
         match_ends_here = node.written and not all(child and child.written for child in following)
-        is_fork = len(branches) > 1 or match_ends_here
+        is_fork = len(branches) > 1 or match_ends_here or _prompt_queries_start(node, branches)
         if queued_sequences_leave_here or (is_fork and node.end - last_checkpoint >= MIN_SHARED_TOKENS):
             node.superseded = False
             if node.reason is not Reason.ANSWER or len(node.children) > 1:  # to extend an answer once is no fork
@@ -110,7 +116,7 @@ class Placement:
             node = seat.node if others_can_take_over else None
         else:
             node = self._publish(seat, reason) if reason else None
-        if node is None:
+        if node is None or cache.stateless:
             return []
         node.reason = max(node.reason, Reason.PERIODIC)
         if node.snapshot is None:
@@ -141,3 +147,9 @@ class Placement:
             seat.duplicate_pages += unused.tolist()
         sequence.leaf.reason, sequence.leaf.superseded = max(sequence.leaf.reason, reason), False
         return sequence.leaf
+
+
+def _prompt_queries_start(node: Node, branches: list[list[Seat]]) -> bool:
+    """A request that sets `prompt_logprob_start` says that other prompts open as it does up to there."""
+    sequences = (seat.sequence for branch in branches for seat in branch)
+    return any(each.draws and each.queries and each.first_query == node.end for each in sequences)

@@ -77,7 +77,7 @@ class PrefillPlanner:
         for runs in trees.values():
             plan.trees.append([self._commit(plan, run, kept) for run in _join(runs, kept)])
             for seat in (run.seats[0] for run in runs if run.ends):
-                (plan.scored if seat.sequence.queries else plan.sampled).append(seat)
+                (plan.sampled if seat.sequence.draws else plan.scored).append(seat)
         return overflow
 
     def _skip_ahead(self, seats: list[Seat]) -> None:
@@ -86,8 +86,8 @@ class PrefillPlanner:
         moves = []
         for seat in seats:
             for node in reversed([seat.node, *seat.sequence.within_reach(seat.remaining_path())]):
-                slot = standing.get(node) if node.snapshot is None else node.snapshot
-                if slot is not None:
+                slot = self._cache.slot_at(node)
+                if slot is not None or (slot := standing.get(node)) is not None:
                     self._cache.slots.retain(slot)
                     moves.append((seat, node, slot))
                     break
@@ -99,7 +99,7 @@ class PrefillPlanner:
             seat.node, seat.position, seat.slot = node, node.end, slot
 
     def _arrive(self, node: Node, slot: int, tokens_skipped: int) -> None:
-        if slot == node.snapshot:
+        if slot == self._cache.slot_at(node):
             self._counters.device_hit_tokens += tokens_skipped
             self._cache.rerank([node])
         elif (node.marked or node.reservations) and node in self._cache.forest:
@@ -172,13 +172,13 @@ class PrefillPlanner:
             seat.node, seat.position, seat.slot = run.last, end, write_slot
         first.prefilling = not run.ends
         first.sequence.computed[start:end] = True
-        samples = run.ends and not first.sequence.queries
+        samples = run.ends and first.sequence.draws
         # After a preemption, the last token is one of the answer that the model has not seen yet. That is decode.
         self._counters.prefill_tokens += end - start - (samples and end > len(first.sequence.computed))
         images = self._images.inputs(plan, first, start, end)
         queries = []
-        for seat in run.seats:
-            for position, query in seat.sequence.open_queries(start, end):
+        for sequence in {id(seat.sequence.queries): seat.sequence for seat in run.seats}.values():
+            for position, query in sequence.open_queries(start, end):
                 query.planned = True
                 queries.append((position - start, query))
         inputs = np.concatenate(tokens), np.concatenate(pages)

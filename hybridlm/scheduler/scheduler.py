@@ -33,6 +33,7 @@ class Scheduler:
             num_slots=limits.num_slots - 1,
             num_snapshot_slots=limits.num_snapshot_slots,
             host=limits.host,
+            stateless=limits.stateless,
         )
         self.images = ImagePlanner(limits.embedding_rows, self.counters)
         self._limits = limits
@@ -99,9 +100,11 @@ class Scheduler:
             _verify(sequence.leaf)
 
     def accept_scores(self, seat: Seat) -> bool:
-        """For a seat of `Plan.scored`, once its step's queries have their answers. False if it is to be rejected."""
-        if answered := all(query.answered for query in seat.sequence.queries):
-            _verify(seat.sequence.leaf)
+        """For a seat that has queries, once those of its prefill's last step are in. False if it is to be rejected."""
+        sequence = seat.sequence
+        if answered := all(query.answered for query in sequence.queries):
+            _verify(sequence.leaf)
+            sequence.queries = []
         return answered
 
     def reject(self, seats: list[Seat]) -> list[Sequence]:
@@ -109,7 +112,7 @@ class Scheduler:
 
         A NaN spreads to earlier tokens of its segment, so every unverified node on such a path is dropped and its
         users start again. For the same reason the fault may be another sequence's: one with such nodes gets a second
-        try on its own. So does one that scores, as others may have computed some of its queries.
+        try on its own. So does one with queries, as others may have computed some of them.
         """
         failed, suspects = [], []
         for seat in seats:
@@ -176,8 +179,8 @@ class Scheduler:
                 break
             path = sequence.leaf.path()
             wait = sum(len(node.tokens) for node in path if node.pins and not node.written and node.shareable)
-            if wait > budget and self._limits.num_snapshot_slots:
-                # Its prefix takes others more than this step, and a snapshot can hold the result for it. So it leaves
+            if wait > budget and (self._limits.num_snapshot_slots or self._limits.stateless):
+                # Its prefix takes others more than this step, and the cache can hold the result for it. So it leaves
                 # the seat to a sequence that can run.
                 longest_wait = max(longest_wait, wait)
                 continue

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +17,20 @@ from hybridlm.scheduler.image_layout import rotary_shift
 
 @dataclass(eq=False, slots=True)
 class Query:
-    """The log-probabilities that a scoring call wants at one position. Sequences that pass through it share it."""
+    """The log-probabilities that are wanted at one position. Sequences that pass through it share it."""
 
     logprobs: dict[int, float] = field(default_factory=dict)
     """By token, and NaN until known."""
     planned: bool = False
     """A step has it. It stays so once answered."""
+    top: int | None = None
+    """If set, it has one token, and also wants that token's `rank` and this many of the `likeliest`."""
+    rank: int = 0
+    likeliest: Many[tuple[int, float]] = ()
+
+    @classmethod
+    def ranking(cls, token: int, top: int) -> Self:
+        return cls({token: math.nan}, top=top)
 
     def answer(self, token: int, logprob: float) -> None:
         """After logits that were not finite, it is open again."""
@@ -49,7 +59,9 @@ class Sequence:
     """Shares nothing and leaves nothing in the cache."""
     images: tuple[ImageSpan, ...] = ()
     queries: list[Query] = field(default_factory=list)
-    """One for each of its last tokens, in a sequence that scores. It draws no token, and ends with its prefill."""
+    """For consecutive positions, up to the last whose logits draw no token."""
+    draws: bool = True
+    """False in a sequence that only scores, and ends with its prefill."""
     seat: "Seat | None" = None
     leaf: Node = field(init=False)
     """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits.
@@ -59,20 +71,24 @@ class Sequence:
     boundary_node: Node | None = field(default=None, init=False)
     rotary_shift: int = field(init=False)
     """From the index of an output token to its rotary position."""
+    first_query: int = field(init=False)
+    """The position of `queries[0]`."""
 
     def __post_init__(self) -> None:
+        self.first_query = len(self.tokens) - self.draws - len(self.queries)
         self.rotary_shift = rotary_shift(self.images)
 
     def open_queries(self, start: int, end: int) -> Iterator[tuple[int, Query]]:
         """With their positions, from `start` up to `end`."""
-        first = len(self.tokens) - len(self.queries)
-        for position in range(max(start, first), end if self.queries else 0):
+        first = self.first_query
+        for position in range(max(start, first), min(end, first + len(self.queries))):
             if not self.queries[position - first].planned:
                 yield position, self.queries[position - first]
 
     def within_reach(self, nodes: list[Node]) -> list[Node]:
         """Those of a path to whose states it may skip: a hit gives no logits for the tokens that it covers."""
-        for position, _ in self.open_queries(0, len(self.tokens)):
+        start = 0 if self.seat is None else self.seat.position
+        for position, _ in self.open_queries(start, len(self.tokens)):
             return [node for node in nodes if node.end <= position]
         return nodes
 

@@ -9,7 +9,7 @@ from pallas_kernels.attention_inputs import pallas_inputs, xla
 from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_head_size
 
 
-@partial(jax.jit, static_argnames=("eps", "backend"))
+@partial(jax.jit, static_argnames=("eps", "norm_offset", "rotary_gain", "backend"))
 def prepare(
     q: jax.Array,
     k: jax.Array,
@@ -20,7 +20,9 @@ def prepare(
     *,
     norm_weights: tuple[jax.Array, jax.Array] | None = None,
     eps: float = 1e-6,
+    norm_offset: float = 1.0,
     angles: jax.Array | None = None,
+    rotary_gain: float = 1.0,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Norm and then rotate each head of q and k, and write k and v to their pages.
@@ -30,8 +32,10 @@ def prepare(
         k, v: [T, Hkv, D], of the same dtype.
         keys, values: [pages, Hkv, D], of the same dtype; updated in place when the caller's jit donates them.
         pages: int32 [T], -1 for none. The others are distinct and in range, which is not checked.
-        norm_weights: for q and for k, [D] float32: an RMS norm with `eps` that scales by 1 + weight. None for no norm.
+        norm_weights: for q and for k, [D] float32: an RMS norm with `eps` that scales by `norm_offset` + weight.
+            None for no norm.
         angles: [T, n] float32, with 2n <= D: feature i turns with feature n + i. None for no rotation.
+        rotary_gain: multiplies the 2n features that turn.
 
     Returns:
         The queries [T, H, D] in q's dtype, the keys and the values.
@@ -53,8 +57,8 @@ def prepare(
         check_array("angles", angles, (tokens, None), jnp.float32)
         if 2 * angles.shape[1] > size:
             raise ValueError(f"{angles.shape[1]} angles turn more than the {size} features of a head.")
+    operands = q, k, v, keys, values, pages, norm_weights, eps, angles
     # With nothing to compute, XLA's two writes are one pass already, and the queries need no pass at all.
     if backend == "xla" or (norm_weights is None and angles is None):
-        return xla.prepare(q, k, v, keys, values, pages, norm_weights, eps, angles)
-    interpret = backend == "interpret"
-    return pallas_inputs.prepare(q, k, v, keys, values, pages, norm_weights, eps, angles, interpret=interpret)
+        return xla.prepare(*operands, norm_offset, rotary_gain)
+    return pallas_inputs.prepare(*operands, norm_offset, rotary_gain, interpret=backend == "interpret")

@@ -28,16 +28,18 @@ def prepare(
     norm_weights: tuple[jax.Array, jax.Array] | None,
     eps: float,
     angles: jax.Array | None,
+    norm_offset: float = 1.0,
+    rotary_gain: float = 1.0,
     *,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """q [T, H, D or more]; k, v [T, Hkv, D]; keys, values [pages, Hkv, D]; pages [T] -> [T, H, D], keys, values."""
     (tokens, key_heads, size), heads = k.shape, q.shape[1]
     # Outside the kernel, XLA computes these once for all heads and layers.
-    turns = None if angles is None else (jnp.cos(angles), jnp.sin(angles))
+    turns = None if angles is None else (rotary_gain * jnp.cos(angles), rotary_gain * jnp.sin(angles))
     tile = _TILE_ELEMENTS // size
     keys, values, q = triton.launch(
-        partial(_prepare, tile=tile, eps=eps),
+        partial(_prepare, tile=tile, eps=eps, offset=norm_offset),
         name="attention_inputs",
         grid=(heads + key_heads, pl.cdiv(tokens, tile)),
         outputs=[jax.ShapeDtypeStruct(shape, k.dtype) for shape in (keys.shape, values.shape, (tokens, heads, size))],
@@ -62,6 +64,7 @@ def _prepare(
     *,
     tile: int,
     eps: float,
+    offset: float,
 ) -> None:
     """[tile, D] of one head. The first H programs of a tile take the queries."""
     tokens, heads, size = out_ref.shape
@@ -74,7 +77,9 @@ def _prepare(
         scale = lax.rsqrt((whole * whole).sum(axis=1, keepdims=True) / size + eps)
 
         def normed(x: jax.Array, columns: jax.Array) -> jax.Array:
-            return x if weight_ref is None else x * scale * (1.0 + triton.load(weight_ref, (columns,), columns < size))
+            if weight_ref is None:
+                return x
+            return x * scale * (offset + triton.load(weight_ref, (columns,), columns < size))
 
         count = 0 if turn_refs is None else turn_refs[0].shape[1]
         triton.store(target, (places, head, features), normed(whole, features), live & (features >= 2 * count))

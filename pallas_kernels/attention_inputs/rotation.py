@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """With n angles, turn feature i with feature n + i. Features from 2n on stay as they are."""
+def rotate(x: jax.Array, angles: jax.Array, gain: float = 1.0) -> jax.Array:
+    """With n angles, turn feature i with feature n + i, and multiply both by `gain`. The others stay as they are."""
     count = angles.shape[-1]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
     first, second, rest = jnp.split(x, [count, 2 * count], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -17,15 +17,17 @@ def prepare(
     norm_weights: tuple[jax.Array, jax.Array] | None,
     eps: float,
     angles: jax.Array | None,
+    norm_offset: float = 1.0,
+    rotary_gain: float = 1.0,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     q = q[:, :, : k.shape[2]]
     if norm_weights is not None:
-        q, k = _norm(q, norm_weights[0], eps), _norm(k, norm_weights[1], eps)
+        q, k = _norm(q, norm_offset + norm_weights[0], eps), _norm(k, norm_offset + norm_weights[1], eps)
     if angles is not None:
-        q, k = rotate(q, angles[:, None]), rotate(k, angles[:, None])
+        q, k = rotate(q, angles[:, None], rotary_gain), rotate(k, angles[:, None], rotary_gain)
     return q.astype(v.dtype), write_rows(keys, pages, k.astype(v.dtype)), write_rows(values, pages, v)
 
 
-def _norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+def _norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * (1.0 + weight)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale

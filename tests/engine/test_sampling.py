@@ -1,14 +1,18 @@
 """Each sampling setting, against the same rule written in NumPy over the engine's raw log-probabilities."""
 
+import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from hybridlm import SamplingParams
+from hybridlm.request_factory import RequestFactory
 from hybridlm.runner import sampler
 from hybridlm.runner.row_settings import RowSettings, Sampling, sampler_inputs
+from hybridlm.token_rules import TokenRules
 from tests.checkpoints import CONFIG_EOS
 from tests.engine.support import POISON, cached, generate, greedy, logprob_table
 from tests.prompts import tokens
@@ -37,7 +41,7 @@ def test_draws_follow_the_truncated_distribution(settings, kept):
     draws = 20_000
     params = SamplingParams(**settings)
     table = RowSettings(1, 6)
-    table.set(0, Sampling(params, (1, 2), [], frozenset()))
+    table.set(0, Sampling(TokenRules(params, frozenset(), 6), (1, 2), []))
     inputs = sampler_inputs(table.gather(np.zeros(draws, np.int32), np.arange(draws, dtype=np.int32)))
     logits = np.tile(np.log(PROBABILITIES, dtype=np.float32) + 2, (draws, 1))  # some above zero, some below
     no_masks = np.zeros((draws, 1), np.uint32)
@@ -66,10 +70,10 @@ def test_presence_and_frequency_penalties_and_bias(make_llm, pages):
 
 @pytest.mark.parametrize(("logits", "expected"), [([3, 2.5, 1.6, 0], [2, 0, 0]), ([-1, -1.1, -1.9, -9], [2, 0, 0])])
 def test_the_repetition_penalty_covers_prompt_and_output_and_both_signs(logits, expected):
-    sampling = Sampling(SamplingParams(temperature=0, repetition_penalty=2), (0, 0), [0], frozenset())
+    sampling = Sampling(TokenRules(SamplingParams(temperature=0, repetition_penalty=2), frozenset(), 4), (0, 0), [0])
     table = RowSettings(1, 4)
     table.set(0, sampling)
-    state = sampler.set_row(sampler.empty_state(1, 4), 0, *sampling.tables([0, 1], 4))
+    state = sampler.set_row(sampler.empty_state(1, 4), 0, *sampling.tables([0, 1]))
     inputs = sampler_inputs(table.gather(np.zeros(1, np.int32), np.zeros(1, np.int32)))
     for token in expected:
         samples, state = jax.jit(sampler.sample, static_argnums=4)(
@@ -134,3 +138,56 @@ def test_logprobs_are_raw_and_hold_the_sampled_token_and_the_best_others(llm, co
         assert list(entries) == [token, *[other for other in ranking if other != token][:count]]
         assert Counter(ranking[entry.rank - 1] for entry in entries.values()) == Counter(list(entries))
         np.testing.assert_allclose([entry.logprob for entry in entries.values()], table[list(entries)], atol=1e-4)
+
+
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    first, second = generate(llm, [tokens(9, 1)] * 2, greedy(12, temperature=1, seed=-1))
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("pages", [2048, 54], ids=["ample", "preempted"])
+def test_only_allowed_tokens_are_drawn_whatever_their_bias(make_llm, pages):
+    llm, allowed = make_llm(max_model_len=40, kv_cache_tokens=pages), [200, 3, 17]
+    settings = [
+        greedy(20, allowed_token_ids=allowed, logit_bias={5: 1e38}),
+        greedy(20, allowed_token_ids=allowed, temperature=50, logit_bias=dict.fromkeys(allowed, -1e38)),
+        greedy(20),
+    ]
+    best, random, free = (result.outputs[0] for result in generate(llm, [tokens(9, 1)] * 3, settings))
+    assert best.token_ids == [allowed[index] for index in logprob_table(best)[:, allowed].argmax(axis=1)]
+    assert set(random.token_ids) == set(allowed)
+    assert set(free.token_ids) - set(allowed)
+    assert (llm.stats().preemptions > 0) == (pages == 54)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"allowed_token_ids": []}, "at least one token"),
+        ({"allowed_token_ids": [256]}, "256 in allowed_token_ids is outside"),
+        ({"allowed_token_ids": [CONFIG_EOS], "min_tokens": 1}, "min_tokens cannot be met"),
+        ({"prompt_logprobs": 257}, "prompt_logprobs=257 is above"),
+        ({"prompt_logprob_start": 3}, "needs prompt_logprobs"),
+        ({"guided_decoding": object()}, "Use structured_outputs"),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_named(llm, settings, message):
+    with pytest.raises(ValueError, match=message):
+        generate(llm, [tokens(5, 1)], SamplingParams(**settings))
+
+
+@pytest.mark.parametrize(("num_prompts", "n"), [(1, 400), (400, 1)])
+def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
+    rules = replace(llm._factory._rules, vocab_size=50_000)
+    factory, many = RequestFactory(rules, None, 0, find_boundary=False), range(1000, 50_000)
+    params = SamplingParams(n=n, stop_token_ids=many, allowed_token_ids=many, logit_bias=dict.fromkeys(many[:9000], 1))
+    tracemalloc.start()
+    requests = [factory.from_prompt({"prompt_token_ids": [1]}, params) for _ in range(num_prompts)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sum(len(request.completions) for request in requests) == 400
+    assert held < 16 << 20
+
+    params.stop_token_ids.pop()  # a change is seen by later requests, and by no earlier one
+    later = factory.from_prompt({"prompt_token_ids": [1]}, params)
+    assert [len(request.params.stop_token_ids) for request in (requests[0], later)] == [49_000, 48_999]

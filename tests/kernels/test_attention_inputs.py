@@ -25,21 +25,26 @@ def make_inputs(size, query_size, dtype):
 
 
 @pytest.mark.parametrize(
-    ("size", "query_size", "normed", "turned", "dtype"),
-    [(256, 512, True, 24, "bfloat16"), (32, 32, False, 16, "float32"), (64, 128, True, 0, "float32")],
+    ("size", "query_size", "normed", "turned", "dtype", "scales"),
+    [
+        (256, 512, True, 24, "bfloat16", {}),
+        (32, 32, False, 16, "float32", {}),
+        (64, 128, True, 0, "float32", {}),
+        (64, 64, True, 8, "float32", {"norm_offset": 0.0, "rotary_gain": 1.25}),
+    ],
 )
-def test_queries_and_written_pages(size, query_size, normed, turned, dtype, backend):
+def test_queries_and_written_pages(size, query_size, normed, turned, dtype, scales, backend):
     q, k, v, keys, values, pages = inputs = make_inputs(size, query_size, dtype)
     rng = np.random.default_rng(1)
     weights = tuple(rng.uniform(-0.5, 0.5, (2, size)).astype(np.float32)) if normed else None
     angles = rng.uniform(0, 1000, (TOKENS, turned)).astype(np.float32) if turned else None
-    results = attention_inputs.prepare(*inputs, norm_weights=weights, eps=EPS, angles=angles, backend=backend)
+    results = attention_inputs.prepare(*inputs, norm_weights=weights, eps=EPS, angles=angles, backend=backend, **scales)
     assert {result.dtype for result in results} == {q.dtype}
 
     out, new_keys, new_values = map(np.asarray, results)
     (q_weight, k_weight), writes = weights or (None, None), pages >= 0
-    assert_close(out, norm_and_rotate(q[:, :, :size], q_weight, EPS, angles), dtype)
-    assert_close(new_keys[pages[writes]], norm_and_rotate(k, k_weight, EPS, angles)[writes], dtype)
+    assert_close(out, norm_and_rotate(q[:, :, :size], q_weight, EPS, angles, **scales), dtype)
+    assert_close(new_keys[pages[writes]], norm_and_rotate(k, k_weight, EPS, angles, **scales)[writes], dtype)
     assert (new_values[pages[writes]] == v[writes]).all()
     others = np.setdiff1d(np.arange(PAGES), pages)
     assert (new_keys[others] == keys[others]).all() and (new_values[others] == values[others]).all()

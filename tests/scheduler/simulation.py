@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 
@@ -13,7 +14,7 @@ from hybridlm.cache.host_tier import HostBudget
 from hybridlm.cache.transfers import Install, Offload
 from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images import ImageSpan
-from hybridlm.scheduler import NO_PAGE, Decode, Limits, Scheduler, Sequence
+from hybridlm.scheduler import NO_PAGE, Decode, Limits, Query, Scheduler, Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 from hybridlm.scoring import ScoreRequest
@@ -56,7 +57,8 @@ def expected_output(prompt, count):
 
 
 class StandInDevice:
-    def __init__(self, ring_length):
+    def __init__(self, ring_length, stateless=False):
+        self.stateless = stateless
         self.ring_length = ring_length
         self.rings = {}
         self.slots = {ZERO_SLOT: 0}
@@ -88,6 +90,8 @@ class StandInDevice:
                     read_slot, write_slot = item.read_slot, item.write_slot
                 assert tokens, "a segment of no tokens"
                 state = self._state(read_slot, item.row, getattr(item, "ring_count", 0))
+                if self.stateless and read_slot == ZERO_SLOT and item.position:
+                    state, _ = self.pages[self.table[item.row][item.position - 1]]
                 queries = getattr(item, "queries", ())
                 for index, (token, page) in enumerate(zip(tokens, pages, strict=True)):
                     state = consume(state, token)
@@ -153,22 +157,27 @@ class Simulation:
     """Keeps one step in flight, as the engine does, and checks the books after each."""
 
     def __init__(
-        self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0, embeddings=0
-    ):
+        self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0,
+        embeddings=0, stateless=False,
+    ):  # fmt: skip
         """`host` counts in pages, and a state takes as much as STATE_PAGES of them."""
         budget_on_host = HostBudget(host * PAGE_BYTES, PAGE_BYTES, STATE_PAGES * PAGE_BYTES)
         self.limits = Limits(
             pages, seqs, budget, pages, snapshots, boundaries, interval, ring, budget_on_host, embeddings
         )
+        if stateless:
+            unused = {"num_snapshot_slots": 0, "reserves_boundaries": False, "snapshot_interval": 0, "ring_length": 0}
+            self.limits = replace(self.limits, host=budget_on_host._replace(slot_bytes=0), stateless=True, **unused)
         self.scheduler = Scheduler(self.limits)
         self.counters = self.scheduler.counters
-        self.device = StandInDevice(ring)
+        self.device = StandInDevice(self.limits.ring_length, stateless)
         self.open = {}
         self.finished = []
         self.failed = []
         self.stop_token = None
         self.trim = None
         self.calls = {}
+        self.prompts_scored = 0
         self._in_flight, self._scoring = [], ([], [])
 
     def add(self, prompt, max_tokens=3, **options):
@@ -179,6 +188,10 @@ class Simulation:
         self.scheduler.add(sequence)
         self.open[sequence] = expected_output(prompt, max_tokens)
         return sequence
+
+    def add_with_prompt_scores(self, prompt, start, n=1, **options):
+        queries = [Query.ranking(token, 0) for token in prompt[start:]]
+        return [self.add(prompt, queries=queries, has_siblings=n > 1, **options) for _ in range(n)]
 
     def score(self, prompt, candidates, *, private=False, **options):
         tokenized = TokenizedPrompt(prompt, **{"boundary": len(prompt) - 1 or None, **options})
@@ -199,13 +212,18 @@ class Simulation:
         assert plan or plan.prefetch or self._in_flight or self._scoring[0] or not self.open, "no progress"
         self._check_sizes(plan)
         previous, self._in_flight = self._in_flight, list(zip(plan.sampled, self.device.run(plan), strict=True))
-        for seat, token in previous:
-            if seat.current and token != NAN:
+        (scored, answers), self._scoring = self._scoring, (plan.scored, self.device.answers)
+        for query, state in answers:
+            for token in query.logprobs:
+                query.answer(token, logprob(state, token))
+        broken = []
+        for seat, token in [(seat, token) for seat, token in previous if seat.current]:
+            if token != NAN and self._take_prompt_scores(seat):
                 self.scheduler.accept(seat, token)
                 self._check_output(seat.sequence)
-        broken = [seat for seat, token in previous if seat.current and token == NAN]
-        scoring, self._scoring = self._scoring, (plan.scored, self.device.answers)
-        for sequence in self.scheduler.reject(broken + self._take_scores(*scoring)):
+            else:
+                broken.append(seat)
+        for sequence in self.scheduler.reject(broken + self._take_scores(scored)):
             assert POISON in sequence.tokens, "a sound sequence failed"
             self.failed.append(sequence)
             self.abort(sequence)
@@ -273,13 +291,19 @@ class Simulation:
             assert node.host_states or not node.host_pages, "pages without a state"
         blocks = Counter(extent.block for node in nodes for extent in node.host_pages or ())
         assert all(block.references == count for block, count in blocks.items())
-        pages = sum(block.size for block in blocks) + STATE_PAGES * sum(node.host_state is not None for node in nodes)
-        assert pages * PAGE_BYTES == self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
+        states = self.limits.host.slot_bytes * sum(node.host_state is not None for node in nodes)
+        assert PAGE_BYTES * sum(block.size for block in blocks) + states == self.scheduler.cache.host.bytes_used
+        assert self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
 
-    def _take_scores(self, seats, answers):
-        for query, state in answers:
-            for token in query.logprobs:
-                query.answer(token, logprob(state, token))
+    def _take_prompt_scores(self, seat):
+        queries, tokens = seat.sequence.queries, seat.sequence.tokens
+        if queries and (accepted := self.scheduler.accept_scores(seat)):
+            expected = expected_scores(tokens[: -len(queries)], tokens[-len(queries) :])
+            assert [value for query in queries for value in query.logprobs.values()] == expected
+            self.prompts_scored += 1
+        return not queries or accepted
+
+    def _take_scores(self, seats):
         broken = [seat for seat in seats if seat.current and not self.scheduler.accept_scores(seat)]
         for seat in [seat for seat in seats if seat.current and seat not in broken]:
             strand = self.open[seat.sequence]

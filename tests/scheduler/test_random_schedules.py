@@ -30,7 +30,7 @@ def add_scoring_call(rng, sim, prompt):
         sim.score(prompt[:cut], candidates, checkpoints=checkpoints, private=rng.random() < 0.05)
 
 
-def run_schedule(seed):
+def run_schedule(seed, stateless=False):
     rng = random.Random(seed)
     pages = rng.choice([60, 130, 1000])
     sim = Simulation(
@@ -42,6 +42,7 @@ def run_schedule(seed):
         interval=rng.choice([0, 0, 1, 7, 40]),
         ring=rng.choice([0, 1, 3, 16]),
         host=rng.choice([0, 70, 300, 10_000]),
+        stateless=stateless,
     )
     sim.stop_token = rng.choice([None, 0])
     if seed % 3 == 0:
@@ -54,6 +55,11 @@ def run_schedule(seed):
                 prompt = random_prompt(rng, sim, history, min(pages - 5, 100))
                 if seed % 2 and rng.random() < 0.4:
                     add_scoring_call(rng, sim, prompt)
+                    continue
+                if seed % 5 < 2 and rng.random() < 0.4:
+                    start = rng.choice([1, rng.randint(1, len(prompt))])
+                    marks = rng.choice([(), (start,), (rng.randint(1, len(prompt)),)])
+                    sim.add_with_prompt_scores(prompt, start, n=rng.choice([1, 1, 3]), checkpoints=marks)
                     continue
                 sim.add(
                     prompt,
@@ -83,3 +89,13 @@ def test_random_schedules(first_seed):
         assert any(getattr(sim.counters, counter) for sim in simulations), f"no schedule reached {counter}"
     assert any(call.finished for sim in simulations for call in sim.calls)
     assert any(sim.failed for sim in simulations)
+    assert any(sim.prompts_scored for sim in simulations)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+def test_random_schedules_with_no_recurrent_layer(first_seed):
+    simulations = [run_schedule(seed, stateless=True) for seed in range(first_seed, first_seed + 20)]
+    for counter in ("preemptions", "host_loads", "host_hit_tokens", "device_hit_tokens"):
+        assert any(getattr(sim.counters, counter) for sim in simulations), f"no schedule reached {counter}"
+    assert not any(sim.counters.snapshots_skipped for sim in simulations)
+    assert any(sim.prompts_scored for sim in simulations) and any(sim.failed for sim in simulations)

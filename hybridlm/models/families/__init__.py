@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from hybridlm.models.decoder import DecoderConfig
-from hybridlm.models.families import granite, nemotron_h, qwen3_5, qwen3_5_moe, qwen3_next
+from hybridlm.models.families import granite, llama, nemotron_h, qwen3, qwen3_5, qwen3_5_moe, qwen3_next
 from hybridlm.models.sources import Source
 
 
@@ -19,4 +19,4 @@ class Family(Protocol):
         """Where a checkpoint may keep the decoder's parameter `name`."""
 
 
-FAMILIES: tuple[Family, ...] = (qwen3_5, qwen3_5_moe, qwen3_next, granite, nemotron_h)
+FAMILIES: tuple[Family, ...] = (qwen3_5, qwen3_5_moe, qwen3_next, granite, nemotron_h, llama, qwen3)

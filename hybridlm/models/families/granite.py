@@ -1,6 +1,7 @@
 """Granite 4.0-H: Mamba2 and attention, each followed by an MLP, with or without routed experts beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from hybridlm.layers.attention import AttentionConfig
@@ -9,6 +10,7 @@ from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.layers.mlp import MLPConfig
 from hybridlm.models.decoder import DecoderConfig, FeedForwardConfig, LayerConfig, MixerConfig
 from hybridlm.models.families import mamba2
+from hybridlm.models.positions import Positions, read_positions
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source, expert_sources, gate_or_up, in_layer, under
 
@@ -19,15 +21,22 @@ MODEL_TYPES: tuple[str, ...] = ("granitemoehybrid",)
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
     settings = Settings(config)
     settings.require("hidden_act", "silu")
+    settings.require("normalization_function", "rmsnorm")
+    settings.require_plain_layers()
+    positions = read_positions(settings, 2048) if settings.get("position_embedding_type") == "rope" else None
     hidden_size, depth = settings.size("hidden_size"), settings.size("num_hidden_layers")
-    builders = {"mamba": _mamba, "linear_attention": _mamba, "attention": _attention, "full_attention": _attention}
+    attention = partial(_attention, positions=positions)
+    builders: dict[str, Callable[[Settings, int], MixerConfig]] = {
+        **dict.fromkeys(("mamba", "linear_attention"), _mamba),
+        **dict.fromkeys(("attention", "full_attention"), attention),
+    }
     kinds = settings.layers(settings.spelling("layer_types", "layers_block_type"), builders, ["mamba"] * depth, depth)
     return DecoderConfig(
         vocab_size=settings.size("vocab_size"),
         hidden_size=hidden_size,
         norm_eps=settings.epsilon("rms_norm_eps", 1e-6),
         tied_embeddings=settings.flag("tie_word_embeddings", False),
-        max_positions=settings.size("max_position_embeddings", 2048),
+        max_positions=positions.limit if positions else settings.size("max_position_embeddings", 2048),
         layers=tuple(LayerConfig(mixer(settings, hidden_size), _mlp(settings)) for mixer in kinds),
         norm_offset=0.0,
         embedding_scale=settings.positive("embedding_multiplier", 1),
@@ -64,17 +73,18 @@ def _mamba(settings: Settings, hidden_size: int) -> MixerConfig:
     )
 
 
-def _attention(settings: Settings, hidden_size: int) -> MixerConfig:
-    settings.require("attention_bias", False)
+def _attention(settings: Settings, hidden_size: int, positions: Positions | None) -> MixerConfig:
     heads, kv_heads = settings.grouped("num_attention_heads", 32, "num_key_value_heads", None)
     head_size = settings.head_size("head_dim", hidden_size // heads)
-    rotary = settings.get("position_embedding_type") == "rope"
+    if positions:
+        positions.parameters.require("partial_rotary_factor", 1)
     return AttentionConfig(
         heads,
         kv_heads,
         head_size,
-        rotary_size=head_size if rotary else 0,
-        rotary_base=settings.rotary().positive("rope_theta", 10_000) if rotary else 0,
+        rotary_size=head_size if positions else 0,
+        rotary_base=positions.base if positions else 0,
+        rotary_scaling=positions.scaling if positions else None,
         gated=False,
         scale=settings.positive("attention_multiplier", 1),
     )

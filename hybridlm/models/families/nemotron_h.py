@@ -18,6 +18,7 @@ MODEL_TYPES: tuple[str, ...] = ("nemotron_h",)
 
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
     settings = Settings(config)
+    settings.require_plain_layers()
     builders = {
         **dict.fromkeys(("M", "mamba", "linear_attention"), _mamba),
         **dict.fromkeys(("*", "attention", "full_attention"), _attention),
@@ -63,7 +64,7 @@ def _layer_sources(layer: LayerConfig, name: str) -> list[Source]:
 
 def _mamba(settings: Settings) -> LayerConfig:
     settings.require("mamba_hidden_act", "silu")
-    settings.require("use_bias", False)
+    settings.require_off("use_bias", "mamba_proj_bias")
     heads, groups = settings.grouped("mamba_num_heads", 128, settings.spelling("n_groups", "mamba_n_groups"), 8)
     mixer = Mamba2Config(
         key_heads=groups,
@@ -78,15 +79,13 @@ def _mamba(settings: Settings) -> LayerConfig:
 
 
 def _attention(settings: Settings) -> LayerConfig:
-    settings.require("attention_bias", False)
-    settings.require("sliding_window", None)
     heads = settings.grouped("num_attention_heads", 32, "num_key_value_heads", 8)
-    return LayerConfig(AttentionConfig(*heads, settings.head_size("head_dim", 128), gated=False), None)
+    head_size = settings.head_size("head_dim" if settings.get("head_dim") else "attention_head_dim", 128)
+    return LayerConfig(AttentionConfig(*heads, head_size, gated=False), None)
 
 
 def _squared_relu(settings: Settings, key: str) -> MLPConfig:
     settings.require("mlp_hidden_act", "relu2")
-    settings.require("mlp_bias", False)
     return MLPConfig(settings.size(key), gated=False)
 
 

@@ -7,6 +7,7 @@ from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.layers.mlp import MLPConfig
 from hybridlm.models.decoder import DecoderConfig, FeedForwardConfig, LayerConfig, MixerConfig
+from hybridlm.models.positions import Positions, read_positions
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source, in_layer, under
 from hybridlm.validation import integer
@@ -16,6 +17,10 @@ MODEL_TYPES: tuple[str, ...] = ("qwen3_5", "qwen3_5_text")
 PREFIXES = ("model.language_model.", "model.")
 
 
+def text_settings(config: Mapping[str, Any]) -> Settings:
+    return Settings(config).section("text_config") if config.get("text_config") else Settings(config)
+
+
 def dense_mlp(text: Settings, index: int) -> MLPConfig:
     return MLPConfig(text.size("intermediate_size"))
 
@@ -23,9 +28,12 @@ def dense_mlp(text: Settings, index: int) -> MLPConfig:
 def decoder_config(
     config: Mapping[str, Any], mlp: Callable[[Settings, int], FeedForwardConfig] = dense_mlp
 ) -> DecoderConfig:
-    text = Settings(config).section("text_config") if config.get("text_config") else Settings(config)
+    text = text_settings(config)
     text.require("hidden_act", "silu")
-    kinds: dict[str, MixerConfig] = {"full_attention": _attention(text), "linear_attention": _gated_delta(text)}
+    text.require_plain_layers()
+    positions = read_positions(text, 32_768)
+    attention = _attention(text, positions)
+    kinds: dict[str, MixerConfig] = {"full_attention": attention, "linear_attention": _gated_delta(text)}
     depth, interval = text.size("num_hidden_layers"), text.size("full_attention_interval", 4)
     usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(depth)]
     mixers = text.layers("layer_types", kinds, usual, depth)
@@ -34,7 +42,7 @@ def decoder_config(
         hidden_size=text.size("hidden_size"),
         norm_eps=text.epsilon("rms_norm_eps", 1e-6),
         tied_embeddings=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
-        max_positions=text.size("max_position_embeddings", 32_768),
+        max_positions=positions.limit,
         layers=tuple(LayerConfig(mixer, mlp(text, index)) for index, mixer in enumerate(mixers)),
     )
 
@@ -47,10 +55,9 @@ def tensor_sources(config: DecoderConfig, name: str) -> list[Source]:
     return [Source(name)] if name == "lm_head.weight" else under(PREFIXES, [Source(name)])
 
 
-def _attention(text: Settings) -> AttentionConfig:
-    text.require("attention_bias", False)
+def _attention(text: Settings, positions: Positions) -> AttentionConfig:
     text.require("attn_output_gate", True)
-    rotary, head_size = text.rotary(), text.head_size("head_dim", 256)
+    rotary, head_size = positions.parameters, text.head_size("head_dim", 256)
     sections = rotary.get("mrope_section") or [11, 11, 10]
     if not isinstance(sections, list) or len(sections) != 3:
         raise ValueError(f"config.json needs three integers for mrope_section, and has {sections!r}.")
@@ -58,8 +65,10 @@ def _attention(text: Settings) -> AttentionConfig:
         *text.grouped("num_attention_heads", None, "num_key_value_heads", text.size("num_key_value_heads")),
         head_size=head_size,
         rotary_size=int(head_size * rotary.positive("partial_rotary_factor", 0.25)),
-        rotary_base=rotary.positive("rope_theta", 10_000),
+        rotary_base=positions.base,
+        rotary_scaling=positions.scaling,
         rotary_sections=tuple(integer("mrope_section in config.json", section, 0) for section in sections),
+        head_norm_offset=1.0,
     )
 
 
@@ -71,4 +80,5 @@ def _gated_delta(text: Settings) -> GatedDeltaConfig:
         key_size=text.head_size("linear_key_head_dim", 128),
         value_size=text.head_size("linear_value_head_dim", 128),
         convolution_width=text.size("linear_conv_kernel_dim", 4, minimum=2),
+        sigmoid_gate=text.choice("output_gate_type", ("silu", "swish", "sigmoid")) == "sigmoid",
     )

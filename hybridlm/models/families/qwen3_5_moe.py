@@ -14,9 +14,10 @@ NAME = "Qwen3.5-MoE"
 MODEL_TYPES: tuple[str, ...] = ("qwen3_5_moe", "qwen3_5_moe_text")
 
 
-def experts(text: Settings, *, count: int = 256, active: int = 8, normalized: bool = True) -> ExpertsConfig:
+def experts(text: Settings, *, count: int = 256, active: int = 8) -> ExpertsConfig:
     """`count` and `active` are the defaults."""
     count = text.size("num_experts", count)
+    normalized = text.get("norm_topk_prob") is None or text.flag("norm_topk_prob", True)
     return ExpertsConfig(
         router=RouterConfig(count, text.size("num_experts_per_tok", active, maximum=count), normalized=normalized),
         expert=MLPConfig(text.size("moe_intermediate_size", 512)),
@@ -26,6 +27,9 @@ def experts(text: Settings, *, count: int = 256, active: int = 8, normalized: bo
 
 
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
+    text = qwen3_5.text_settings(config)
+    text.require_off("mlp_only_layers")
+    text.require("decoder_sparse_step", 1)
     return qwen3_5.decoder_config(config, lambda text, _: experts(text))
 
 

@@ -14,7 +14,6 @@ MODEL_TYPES: tuple[str, ...] = ("qwen3_next",)
 
 
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
-    Settings(config).require("use_sliding_window", False)
     return qwen3_5.decoder_config(config, _mlp)
 
 
@@ -39,4 +38,4 @@ def _mlp(text: Settings, index: int) -> FeedForwardConfig:
         raise ValueError(f"{text.name('mlp_only_layers')} must be a list of layer numbers.")
     if index in dense_layers or (index + 1) % text.size("decoder_sparse_step", 1) or text.get("num_experts") == 0:
         return qwen3_5.dense_mlp(text, index)
-    return qwen3_5_moe.experts(text, count=512, active=10, normalized=text.flag("norm_topk_prob", True))
+    return qwen3_5_moe.experts(text, count=512, active=10)

@@ -6,6 +6,8 @@ from typing import Any
 
 from hybridlm.inputs.images.settings import CHANNELS, PatchShape
 from hybridlm.layers.vision import TowerConfig
+from hybridlm.models.families import qwen3_5
+from hybridlm.models.positions import rotary_parameters
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source, under
 
@@ -16,6 +18,8 @@ def tower_config(config: Mapping[str, Any], hidden_size: int) -> TowerConfig:
     size = vision.size
     vision.require("hidden_act", "gelu_pytorch_tanh")
     vision.require("in_channels", CHANNELS)
+    vision.require_off("deepstack_visual_indexes")
+    Settings(rotary_parameters(qwen3_5.text_settings(config))).require("mrope_interleaved", True)
     if size("out_hidden_size", 3584) != hidden_size:
         raise ValueError(f"{vision.name('out_hidden_size')} must be the decoder's hidden_size, {hidden_size}.")
     tower = TowerConfig(
