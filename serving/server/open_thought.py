@@ -1,10 +1,11 @@
 """Turns thinking off in a constrained chat that a gateway has rendered.
 
-A constraint holds from the first token. If the prompt ends in an open thought, the model would write its answer there,
-and the gateway would report it as reasoning. So the model gets the generation prompt that the template has for thinking
+A constraint holds from the first token. If the prompt ends in an open thought, or where the model would open one, the
+gateway would report the answer as reasoning. So the model gets the generation prompt that the template has for thinking
 off, and the gateway gets the tag that ends the thought, ahead of the answer.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +14,9 @@ from hybridlm import CompletionOutput
 from hybridlm.inputs import Tokenizer
 from hybridlm.inputs.chat import Chat
 from hybridlm.outputs import Logprob
+
+_LAST_START_TAG = re.compile(r"<(\w+)>\s*\Z")
+_LAST_END_TAG = re.compile(r"</(\w+)>\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,17 @@ class OpenThought:
 
     @classmethod
     def of_template(cls, tokenizer: Tokenizer | None) -> Self | None:
-        """None unless the template opens a thought, and closes it at once with `enable_thinking` false."""
+        """None unless the template has a switch for thinking that changes a tag at the end of the prompt."""
         if tokenizer is None:
             return None
         try:
-            history = _render(tokenizer, add_generation_prompt=False, enable_thinking=True)
-            on = _render(tokenizer, add_generation_prompt=True, enable_thinking=True)
-            off = _render(tokenizer, add_generation_prompt=True, enable_thinking=False)
+            on, off = (_generation_prompt(tokenizer, enable_thinking=value) for value in (True, False))
         except ValueError:
             return None
-        end_tag = off.removeprefix(on.rstrip()).strip()
-        if not (end_tag.startswith("</") and on.startswith(history) and on != history):
+        tag = _LAST_END_TAG.search(off) or _LAST_START_TAG.search(on)
+        if tag is None or not on or not off or off.endswith(on):
             return None
-        texts = on.removeprefix(history), off.removeprefix(history), end_tag
+        texts = on, off, f"</{tag[1]}>"
         return cls(*(tokenizer.encode(text, add_special_tokens=False) for text in texts))
 
     def is_open_in(self, prompt: Sequence[int]) -> bool:
@@ -53,13 +55,21 @@ class OpenThought:
         return replace(first, token_ids=self.end_tag + first.token_ids, logprobs=logprobs)
 
 
-def _render(tokenizer: Tokenizer, *, add_generation_prompt: bool, enable_thinking: bool) -> str:
+def render_question(tokenizer: Tokenizer, *, add_generation_prompt: bool = True, **variables: bool) -> str:
+    """The prompt for a chat of one message. Raises ValueError if there is no template, or it fails."""
     chat = Chat(
         messages=[{"role": "user", "content": "Hello"}],
         tools=None,
         template=tokenizer.get_chat_template(),
-        variables={"enable_thinking": enable_thinking},
+        variables=variables,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=False,
     )
     return chat.render(tokenizer)
+
+
+def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
+    """The switch may change the history too, as Qwen3.8's adds a system line, so each has a history of its own."""
+    history = render_question(tokenizer, add_generation_prompt=False, enable_thinking=enable_thinking)
+    whole = render_question(tokenizer, enable_thinking=enable_thinking)
+    return whole.removeprefix(history) if whole.startswith(history) else ""

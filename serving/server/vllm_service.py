@@ -2,12 +2,10 @@
 
 import asyncio
 import hashlib
-import io
+import json
 import time
-import zipfile
 from datetime import UTC, datetime
 from functools import cached_property, partial
-from pathlib import Path
 
 from grpc import StatusCode
 from grpc.aio import ServicerContext
@@ -16,12 +14,13 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from hybridlm import CompletionOutput
-from hybridlm.request import Request
+from hybridlm.request import Request, RequestRules
 from hybridlm.request_factory import RequestFactory
 from serving.deltas import join_deltas
 from serving.server.dispatcher import Dispatcher, Submission
 from serving.server.errors import Refusal
 from serving.server.fields import CONSTRAINT_FIELDS, sampling_params, set_fields, structured_outputs, token_ids
+from serving.server.gateway_tokenizer import corrected_template, zip_tokenizer
 from serving.server.open_thought import OpenThought
 from serving.server.vllm_images import images_of
 
@@ -34,7 +33,8 @@ _SAMPLING_FIELDS = (
     *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
     *(*CONSTRAINT_FIELDS, "grammar_from_first_token"),
 )
-_TOKENIZER_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+# The protocol cannot tell a top_k or min_p that is left out from one that is turned off: both are zero.
+_ZERO_IS_A_VALUE = ("top_k", "min_p")
 _CHUNK_BYTES = 1 << 20
 _FAILED = "The model's logits for this request are not finite, or its constraint could not be followed."
 
@@ -49,7 +49,7 @@ class VllmService(VllmEngineServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         thought = self._thought_to_close(request)
-        build = partial(_build, self._dispatcher.parts.limits.max_model_len, request, thought)
+        build = partial(_build, self._dispatcher.parts.rules, request, thought)
         submission = Submission(request.request_id, request.sampling_params.n or 1, build)
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
@@ -94,9 +94,11 @@ class VllmService(VllmEngineServicer):
         parts = self._dispatcher.parts
         # A gateway that cannot open the folder asks GetTokenizer. Given a name, it would try the hub first.
         folder = str(parts.checkpoint.folder.absolute())
+        # So does one that finds no tokenizer at the path, which is how a corrected template reaches it.
+        tokenizer_path = folder if self._corrected_template is None else f"{folder}/config.json"
         return pb.GetModelInfoResponse(
             model_path=folder,
-            tokenizer_path=folder,
+            tokenizer_path=tokenizer_path,
             served_model_name=self._name,
             is_generation=True,
             supports_vision=parts.max_images > 0,
@@ -106,6 +108,7 @@ class VllmService(VllmEngineServicer):
             model_type=parts.checkpoint.model_type,
             architectures=parts.checkpoint.architectures,
             eos_token_ids=sorted(parts.rules.eos_token_ids),
+            default_sampling_params_json=json.dumps(dict(parts.rules.sampling_defaults)),
         )
 
     async def GetServerInfo(
@@ -147,11 +150,15 @@ class VllmService(VllmEngineServicer):
         parts = self._dispatcher.parts
         if parts.rules.tokenizer is None:
             raise Refusal(StatusCode.FAILED_PRECONDITION, "The model's folder has no tokenizer.")
-        archive = await asyncio.to_thread(_zip_tokenizer, parts.checkpoint.folder)
+        archive = await asyncio.to_thread(zip_tokenizer, parts.checkpoint.folder, self._corrected_template)
         for start in range(0, len(archive), _CHUNK_BYTES):
             end = start + _CHUNK_BYTES
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
             await context.write(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest))
+
+    @cached_property
+    def _corrected_template(self) -> str | None:
+        return corrected_template(self._dispatcher.parts.rules.tokenizer)
 
     @cached_property
     def _open_thought(self) -> OpenThought | None:
@@ -167,7 +174,7 @@ class VllmService(VllmEngineServicer):
 
 
 def _build(
-    max_model_len: int,
+    rules: RequestRules,
     message: pb.GenerateRequest,
     thought: OpenThought | None,
     factory: RequestFactory,
@@ -177,7 +184,8 @@ def _build(
     if message.data_parallel_rank:
         raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
     # proto3 leaves a zero out, so a zero top_p, repetition_penalty or n gets its default.
-    settings = {"skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
+    defaults = {name: value for name, value in rules.sampling_defaults.items() if name not in _ZERO_IS_A_VALUE}
+    settings = {**defaults, "skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
     settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids
     settings.pop("grammar_from_first_token", None)  # every constraint starts there
     if constraint := {name: settings.pop(name) for name in CONSTRAINT_FIELDS if name in settings}:
@@ -188,7 +196,7 @@ def _build(
         prompt["prompt"] = fields["text"]
     elif "tokenized" in fields:
         ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
-        ids = token_ids(ids, max_model_len)
+        ids = token_ids(ids, rules.max_model_len)
         prompt["prompt_token_ids"] = ids if thought is None else thought.closed(ids)
     else:
         raise ValueError("The request has no prompt. Set tokenized or text.")
@@ -230,12 +238,3 @@ def _logprobs(output: CompletionOutput, num_top: int) -> pb.OutputLogProbs | Non
         top = sorted(entries.items(), key=lambda item: item[1].rank)[:num_top]
         message.top_logprobs.add(token_ids=[id_ for id_, _ in top], values=[entry.logprob for _, entry in top])
     return message
-
-
-def _zip_tokenizer(folder: Path) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)}):
-            # Without a date, every replica gives the same digest.
-            archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()

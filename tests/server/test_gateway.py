@@ -1,6 +1,7 @@
 """The `openai` client, through the real gateway."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,10 +11,12 @@ import openai
 import pytest
 
 from hybridlm import SamplingParams
-from tests.server.support import ANSWERS, COLOR_SCHEMA, EXAMPLE, LISTING, MARKER, QUESTIONS, fetch, until
+from hybridlm.models.checkpoint import DEMO_FOLDER
+from tests.server.support import ANSWERS, COLOR_SCHEMA, EXAMPLE, LISTING, MARKER, QUESTIONS, Server, fetch, until
 
 ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]
 NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
 
 
 def connect(url):
@@ -188,8 +191,24 @@ def test_a_gateway_that_dies_comes_back(server, client):
     assert chat(client, LISTING + ASKED[2], **NO_THINKING).choices[0].message.content == "white"
 
 
-def test_two_replicas_keep_a_document_together_and_outlive_each_other(launch, tmp_path):
-    replicas = [launch("--served-model-name=shop") for _ in range(2)]
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory):
+    """With sampling defaults. Like Qwen3.5-0.8B they think only when asked, and like Qwen3.8 then add a line."""
+    model = shutil.copytree(DEMO_FOLDER, tmp_path_factory.mktemp("replicas") / "model")
+    template = (model / "chat_template.jinja").read_text().replace("thinking is false", "thinking is not true")
+    system_line = '{{- "<|im_start|>system\\nBe brief.<|im_end|>\\n" if enable_thinking is true else "" -}}'
+    (model / "chat_template.jinja").write_text(system_line + template)
+    (model / "generation_config.json").write_text('{"temperature": 9, "top_k": 1, "max_new_tokens": 20}')
+    flags = ("--enforce-eager", "--served-model-name=shop")
+    replicas = [Server(tmp_path_factory.mktemp("server"), *flags, model=model) for _ in range(2)]
+    yield replicas
+    for replica in replicas:
+        replica.kill()
+
+
+@pytest.fixture(scope="module")
+def router(replicas, tmp_path_factory):
+    """A client of one gateway in front of both."""
     urls = [f"grpc://{replica.ready().target}" for replica in replicas]
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
@@ -197,34 +216,64 @@ def test_two_replicas_keep_a_document_together_and_outlive_each_other(launch, tm
     flags = f"""--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}
         --policy cache_aware --reasoning-parser qwen3 --tool-call-parser qwen_xml --health-check-interval-secs 2
         --mm-allowed-media-domains none.invalid --worker-urls"""
-    with (tmp_path / "log").open("w") as log:
+    with (tmp_path_factory.mktemp("gateway") / "log").open("w") as log:
         gateway = subprocess.Popen([sys.executable, "-m", "smg", "launch", *flags.split(), *urls], stdout=log)
 
     def both_are_in():
         with suppress(OSError):
             return json.loads(fetch(f"http://127.0.0.1:{port}/readiness"))["healthy_workers"] == 2
 
-    def ask(document, index):
-        response = chat(client, document + MARKER + ASKED[index], **NO_THINKING)
-        assert response.choices[0].message.content == ANSWERS[index]
-        return cached(response)
-
     try:
         until(both_are_in)
-        client, lines, homes = connect(f"http://127.0.0.1:{port}/v1"), LISTING.splitlines(keepends=True), []
-        documents = ["".join([lines[0], *lines[start:], *lines[1:start]]) for start in range(1, 13)]
-        for document in documents:
-            before = [replica.client.stats().generated_tokens for replica in replicas]
-            hits = [ask(document, index) for index in range(2, 8)]
-            worked = [
-                each for each, old in zip(replicas, before, strict=True) if each.client.stats().generated_tokens > old
-            ]
-            assert (len(worked), min(hits[1:]) > 100) == (1, True)
-            homes += worked
-        assert set(homes) == set(replicas)
-        homes[0].kill()
-        for document in documents:
-            ask(document, 2)
+        yield connect(f"http://127.0.0.1:{port}/v1")
     finally:
         gateway.kill()
         gateway.wait()
+
+
+@pytest.mark.parametrize(("options", "thinks"), [({}, False), (NO_THINKING, False), (THINKING, True)])
+def test_a_template_that_thinks_only_when_asked(router, options, thinks):
+    def reply(**settings):
+        message = chat(router, LISTING + ASKED[2], **settings, **options).choices[0].message
+        return bool(getattr(message, "reasoning_content", None)), (message.content or "").strip()
+
+    assert reply() == (thinks, "white")
+    thought, content = reply(response_format=schema_format(COLOR_SCHEMA))
+    assert (thought, list(json.loads(content))) == (False, ["color"])
+    tool = {"type": "function", "function": {"name": "paint", "parameters": COLOR_SCHEMA}}
+    [call] = chat(router, "a", tools=[tool], tool_choice=tool, **options).choices[0].message.tool_calls
+    assert list(json.loads(call.function.arguments)) == ["color"]
+
+
+def test_fields_that_are_left_out_take_the_models_sampling_defaults(router):
+    def reply(**fields):
+        response = chat(router, LISTING + ASKED[2], temperature=openai.omit, seed=0, extra_body=fields)
+        return response.choices[0].message.content, response.usage.completion_tokens
+
+    assert reply()[0] == "white"
+    text, count = reply(top_k=-1, ignore_eos=True)
+    assert (text.startswith("white"), count) == (False, 20)
+
+
+def test_two_replicas_keep_a_document_together_and_outlive_each_other(replicas, router):
+    def ask(document, index):
+        response = chat(router, document + MARKER + ASKED[index])
+        assert response.choices[0].message.content == ANSWERS[index]
+        return cached(response)
+
+    for replica in replicas:
+        replica.client.reset_prefix_cache()
+    lines, homes = LISTING.splitlines(keepends=True), []
+    documents = ["".join([lines[0], *lines[start:], *lines[1:start]]) for start in range(1, 13)]
+    for document in documents:
+        before = [replica.client.stats().generated_tokens for replica in replicas]
+        hits = [ask(document, index) for index in range(2, 8)]
+        worked = [
+            each for each, old in zip(replicas, before, strict=True) if each.client.stats().generated_tokens > old
+        ]
+        assert (len(worked), min(hits[1:]) > 100) == (1, True)
+        homes += worked
+    assert set(homes) == set(replicas)
+    homes[0].kill()
+    for document in documents:
+        ask(document, 2)

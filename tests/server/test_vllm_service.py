@@ -9,7 +9,8 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
 from hybridlm import SamplingParams, StructuredOutputsParams
-from serving.server.open_thought import OpenThought
+from serving.server.gateway_tokenizer import corrected_template
+from serving.server.open_thought import OpenThought, render_question
 from tests.server.support import COLOR_SCHEMA, LISTING, MARKER, QUESTIONS, status
 
 PROMPT = LISTING + QUESTIONS[2]
@@ -17,6 +18,12 @@ PROMPT = LISTING + QUESTIONS[2]
 
 def generate(server, params=(), **fields):
     return list(server.vllm.Generate(pb.GenerateRequest(sampling_params=dict(params), **fields)))
+
+
+def with_template(llm, template):
+    tokenizer = copy.copy(llm.get_tokenizer())
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def test_zeros_mean_unset_and_chunks_add_up(server, llm):
@@ -97,17 +104,45 @@ def test_a_constrained_chat_runs_with_thinking_off_and_says_so(server, llm):
     [
         ("<think>\n", "<think></think>", "</think>"),
         ("<think>\n", "<think>\n", None),
-        ("", "<think>\n\n</think>\n\n", None),
+        ("", "<think>\n\n</think>\n\n", "</think>"),
+        ("<think>\n", "", "</think>"),
+        ("", "", None),
         ("{{ 1 / 0 }}", "", None),
     ],
 )
-def test_only_a_thought_that_the_template_can_close_is_closed(llm, on, off, tag):
-    tokenizer = copy.copy(llm.get_tokenizer())
-    tokenizer.chat_template = (
-        "Q{% if add_generation_prompt %}A{% if enable_thinking %}" + on + "{% else %}" + off + "{% endif %}{% endif %}"
-    )
+@pytest.mark.parametrize("history", ["Q", "{% if enable_thinking %}Think well. {% endif %}Q"])
+def test_only_a_thought_that_the_template_can_close_is_closed(llm, history, on, off, tag):
+    switch = "{% if enable_thinking %}" + on + "{% else %}" + off + "{% endif %}"
+    tokenizer = with_template(llm, history + "{% if add_generation_prompt %}A" + switch + "{% endif %}")
     thought = OpenThought.of_template(tokenizer)
     assert (thought and tokenizer.decode(thought.end_tag)) == tag
+    assert thought is None or tokenizer.decode(thought.closed(thought.thinking)) == "A" + off
+
+
+@pytest.mark.parametrize(
+    ("template", "corrected"),
+    [
+        (" \n{{ '<think>' if enable_thinking is true else '<think></think>' }}\n", True),
+        ("{{ '<think></think>' if enable_thinking is false else '<think>' }}", False),
+        ("{{ '<think></think>' if enable_thinking is false }}", False),
+        ("{{ messages[0].content }}", False),
+        (None, False),
+    ],
+)
+def test_a_gateway_is_told_of_a_template_that_does_not_think_by_default(llm, template, corrected):
+    tokenizer = with_template(llm, template)
+    told = corrected_template(tokenizer)
+    assert (told is not None) == corrected
+    assert told is None or render_question(with_template(llm, told)) == render_question(tokenizer)
+
+
+def test_a_seed_of_minus_one_is_no_seed(server):
+    def draw(seed):
+        [response] = generate(server, {"temperature": 9, "seed": seed, "max_tokens": 8, "ignore_eos": True}, text="a")
+        return list(response.complete.output_ids)
+
+    assert draw(-1) != draw(-1)
+    assert draw(-2) == draw(-2)
 
 
 def test_abort_and_load(server):
