@@ -5,7 +5,11 @@ from contextlib import closing
 from typing import Any
 
 from hybridlm import LLM, SamplingParams
+from serving.batch.reply import split_thinking
 from serving.images import content_with_images
+
+# Enough tokens for a think tag and the white space after it, even if each is one character.
+_PROMPT_END = 16
 
 
 def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images: list[str], *, thinking: bool) -> None:
@@ -26,7 +30,7 @@ def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images
             continue
         messages = [*history, {"role": "user", "content": content_with_images(line, images)}]
         try:
-            history = [*messages, {"role": "assistant", "content": _answer(llm, messages, params, thinking)}]
+            history = [*messages, _answer(llm, messages, params, thinking)]
             images = []
         except KeyboardInterrupt:
             print("\n[interrupted]", file=sys.stderr)
@@ -36,11 +40,14 @@ def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images
             print(f"error: {error}", file=sys.stderr)
 
 
-def _answer(llm: LLM, messages: list[dict[str, Any]], params: SamplingParams, thinking: bool) -> str:
+def _answer(llm: LLM, messages: list[dict[str, Any]], params: SamplingParams, thinking: bool) -> dict[str, Any]:
+    """Prints the answer as it grows, and returns it as a message."""
     text = ""
     with closing(llm.stream(messages, params, chat_template_kwargs={"enable_thinking": thinking})) as stream:
         for result in stream:
             print(result.outputs[0].text[len(text) :], end="", flush=True)
             text = result.outputs[0].text
     print()
-    return text
+    # A template may ignore the switch, so only the prompt tells whether the answer starts inside a thought.
+    thought, content = split_thinking(text, str(llm.get_tokenizer().decode(result.prompt_token_ids[-_PROMPT_END:])))
+    return {"role": "assistant", "content": content} | ({} if thought is None else {"reasoning_content": thought})

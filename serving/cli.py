@@ -6,7 +6,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from hybridlm import LLM
+from hybridlm import LLM, SamplingParams
 from hybridlm.models.convert import convert_model
 from hybridlm.options import Options
 from serving.batch import DEFAULT_WINDOW
@@ -80,7 +80,7 @@ def _parser() -> ArgumentParser:
     convert.add_argument(
         "--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8"
     )
-    add_engine_flags(convert, only=("revision", "download_dir", "limit_mm_per_prompt"))
+    add_engine_flags(convert, only=("revision", "download_dir", "hf_overrides", "limit_mm_per_prompt"))
     return parser
 
 
@@ -90,21 +90,27 @@ def _demo(arguments: Namespace) -> int:
 
 
 def _generate(arguments: Namespace) -> int:
-    params = sampling_params(arguments)
-    check_files(arguments.images)
+    llm, params = _load(arguments)
     prompts = [prompt_with_images(text, arguments.images) for text in arguments.prompts]
-    results = LLM(**engine_options(arguments)).generate(prompts, params, use_tqdm=sys.stderr.isatty())
+    results = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
     for result in results:
         print(result.outputs[0].text)
     return any(result.outputs[0].finish_reason == "error" for result in results)
 
 
 def _chat(arguments: Namespace) -> int:
-    params = sampling_params(arguments)
-    check_files(arguments.images)
-    llm = LLM(**engine_options(arguments))
+    llm, params = _load(arguments)
     run_chat(llm, params, arguments.system_prompt, arguments.images, thinking=arguments.thinking)
     return 0
+
+
+def _load(arguments: Namespace) -> tuple[LLM, SamplingParams]:
+    """Bad flags are refused before the model is loaded, which may take minutes."""
+    sampling_params(arguments)
+    check_files(arguments.images)
+    llm = LLM(**engine_options(arguments))
+    # `get_default_sampling_params` cannot tell a temperature of 1 that the model asks for from none.
+    return llm, sampling_params(arguments, llm._sampling_defaults)
 
 
 def _run_batch(arguments: Namespace) -> int:

@@ -2,14 +2,18 @@
 
 import json
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
+from types import MappingProxyType
 from typing import Any
 
 from hybridlm import SamplingParams
 from hybridlm.options import Options
 
+# Unlike `SamplingParams`, a command gives a whole answer by default, and the same one each time.
+_TERMINAL_DEFAULTS: Mapping[str, Any] = MappingProxyType({"max_tokens": 512, "temperature": 0})
 _SAMPLING_FLAGS = (
+    ("max_tokens", int),
     ("temperature", float),
     ("top_p", float),
     ("top_k", int),
@@ -54,17 +58,17 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--max-tokens", type=int, default=512, help="default: %(default)s")
+    group = parser.add_argument_group("sampling", "The model's generation_config.json may change these defaults.")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
-    defaults = SamplingParams(temperature=0)
+    defaults = SamplingParams(**_TERMINAL_DEFAULTS)
     for name, kind in _SAMPLING_FLAGS:
-        group.add_argument(_flag(name), type=kind, default=getattr(defaults, name), help="default: %(default)s")
+        group.add_argument(_flag(name), type=kind, help=f"default: {getattr(defaults, name)}")
 
 
-def sampling_params(arguments: Namespace) -> SamplingParams:
-    settings = {name: getattr(arguments, name) for name, _ in _SAMPLING_FLAGS}
-    return SamplingParams(max_tokens=arguments.max_tokens, stop=arguments.stop, **settings)
+def sampling_params(arguments: Namespace, model_defaults: Mapping[str, Any] | None = None) -> SamplingParams:
+    """A flag that is given wins over the model's default, and that over ours."""
+    given = {name: value for name, _ in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    return SamplingParams(stop=arguments.stop, **{**_TERMINAL_DEFAULTS, **(model_defaults or {}), **given})
 
 
 def _flag(name: str) -> str:

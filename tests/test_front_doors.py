@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from hybridlm import LLM, SamplingParams
 from hybridlm.detokenizer import Detokenizer
 from hybridlm.models.checkpoint import DEMO_FOLDER
 from hybridlm.options import Options
+from serving.chat import run_chat
 from serving.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -140,6 +142,22 @@ def test_special_tokens_are_skipped_unless_asked_for(llm):
 
 
 @pytest.mark.parametrize(
+    ("token", "settings", "text", "count"),
+    [
+        ("<|im_start|>", {}, "", 1),
+        ("<|im_start|>", {"include_stop_str_in_output": True, "min_tokens": 2}, "<|im_start|>", 3),
+        ("<|im_start|>", {"skip_special_tokens": False, "min_tokens": 1}, "<|im_start|>", 2),
+        ("<|im_end|>", {"ignore_eos": True}, "", 1),
+        ("<|im_end|>", {"include_stop_str_in_output": True}, "<|im_end|>", 1),
+    ],
+)
+def test_a_special_token_as_a_stop_string(llm, token, settings, text, count):
+    bias = {llm.get_tokenizer().convert_tokens_to_ids(token): 100}
+    (output,) = llm.generate("a", SamplingParams(stop=token, logit_bias=bias, **settings))[0].outputs
+    assert (output.text, len(output.token_ids), output.stop_reason) == (text, count, token)
+
+
+@pytest.mark.parametrize(
     ("prompt", "params", "message"),
     [
         ("", None, "empty"),
@@ -244,6 +262,41 @@ def test_the_chat_command_keeps_its_history_and_outlives_a_bad_turn(capsys, monk
     captured = capsys.readouterr()
     assert captured.out.split() == ["red", "steel"]
     assert "max_model_len" in captured.err
+
+
+@pytest.mark.parametrize(
+    ("thinking", "template_obeys", "thought"), [(True, True, True), (False, True, False), (False, False, True)]
+)
+def test_the_chat_command_keeps_a_thought_apart(llm, monkeypatch, thinking, template_obeys, thought):
+    tokenizer, stream, sent = llm.get_tokenizer(), llm.stream, []
+    if not template_obeys:
+        monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("enable_thinking", "unset"))
+    monkeypatch.setattr(llm, "stream", lambda messages, *a, **k: (sent.append(messages), stream(messages, *a, **k))[1])
+    monkeypatch.setattr("sys.stdin", io.StringIO("What is the color?\nWhat is the price?"))
+    run_chat(llm, GREEDY, KETTLE, [], thinking=thinking)
+    reasoning = {"reasoning_content": "Look up the color."} if thought else {}
+    assert sent[1][2] == {"role": "assistant", "content": "red", **reasoning}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], {"temperature": 1, "top_k": 20, "max_tokens": 7}),
+        (["--temperature=0", "--top-k=0", "--top-p=0.5"], {"temperature": 0, "top_p": 0.5, "max_tokens": 7}),
+        (["--generation-config=vllm"], {"temperature": 0, "max_tokens": 512}),
+    ],
+)
+def test_sampling_flags_that_are_left_out_come_from_the_model(tmp_path, monkeypatch, flags, expected):
+    folder, used = shutil.copytree(DEMO_FOLDER, tmp_path / "model"), []
+    (folder / "generation_config.json").write_text('{"temperature": 1.0, "top_k": 20, "max_new_tokens": 7}')
+    monkeypatch.setattr("serving.cli.run_chat", lambda llm, params, *rest, **keywords: used.append(params))
+    assert main(["chat", str(folder), "--kv-cache-tokens=4096", "--num-snapshot-slots=4", *flags]) == 0
+    assert used == [SamplingParams(**expected)]
+
+
+def test_a_bad_sampling_flag_is_refused_before_the_model_is_looked_for(capsys, tmp_path):
+    assert main(["generate", str(tmp_path), "a", "--top-p=2"]) == 2
+    assert "top_p" in capsys.readouterr().err
 
 
 def test_a_command_reports_bad_input_in_one_line(capsys):
