@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hybridlm.inputs.boundary import BoundaryFinder
+from hybridlm.inputs.budget import Budget
 from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.chat_markers import encode_marked_chat
 from hybridlm.inputs.errors import describe, too_long
@@ -71,7 +72,7 @@ class PromptEncoder:
         self._boundaries = BoundaryFinder(tokenizer, self._marker) if find_boundary else None
         self._images = ImageExpander(images, max_prompt_tokens, allow_paths=allow_image_paths)
 
-    def encode(self, prompt: Prompt) -> TokenizedPrompt:
+    def encode(self, prompt: Prompt, budget: Budget | None = None) -> TokenizedPrompt:
         fields = read_fields(prompt)
         check_cache_salt(cache_salt := fields.get("cache_salt"))
         images = read_images(fields.get("multi_modal_data", {}))
@@ -80,7 +81,7 @@ class PromptEncoder:
             token_ids, checkpoints = self._from_ids(fields["prompt_token_ids"], positions)
         else:
             token_ids, checkpoints = self._from_text(fields["prompt"], positions)
-        expansion = self._expand(token_ids, checkpoints, images, cache_salt)
+        expansion = self._expand(token_ids, checkpoints, images, cache_salt, budget)
         boundary = self._boundaries.in_ids(expansion.token_ids) if self._boundaries else None
         return _finish(expansion, checkpoints, cache_salt, boundary)
 
@@ -94,6 +95,7 @@ class PromptEncoder:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         cache_salt: str | None = None,
+        budget: Budget | None = None,
     ) -> TokenizedPrompt:
         tokenizer, encoder = self._require_tokenizer()
         check_cache_salt(cache_salt)
@@ -110,7 +112,7 @@ class PromptEncoder:
         images = take_images(chat.messages)
         self._images.check_count(len(images))  # before a template fails on them in its own words
         encoded, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
-        expansion = self._expand(encoded.token_ids, checkpoints, images, cache_salt)
+        expansion = self._expand(encoded.token_ids, checkpoints, images, cache_salt, budget)
         boundary = self._boundaries.in_chat(chat, encoded, tokenizer) if self._boundaries else None
         return _finish(expansion, checkpoints, cache_salt, boundary and expansion.shift(boundary))
 
@@ -131,7 +133,7 @@ class PromptEncoder:
                 f"It has {len(token_ids)} tokens, but max_model_len leaves room for {room} after the prompt."
             )
         check_vocabulary(token_ids, self._vocab_size)
-        return self._images.expand(token_ids, [], [], None).token_ids  # refuses placeholders
+        return self._images.expand(token_ids, [], [], None, Budget()).token_ids  # refuses placeholders
 
     def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
         _, encoder = self._require_tokenizer()
@@ -153,14 +155,19 @@ class PromptEncoder:
         return markers.strip(token_ids, positions)
 
     def _expand(
-        self, token_ids: list[int], checkpoints: list[int], images: list[object], salt: str | None
+        self,
+        token_ids: list[int],
+        checkpoints: list[int],
+        images: list[object],
+        salt: str | None,
+        budget: Budget | None,
     ) -> Expansion:
         if not token_ids:
             raise ValueError("The prompt is empty: it needs at least one token besides checkpoint markers.")
         if len(token_ids) > self._max_tokens:
             raise too_long(self._max_tokens, len(token_ids))
         check_vocabulary(token_ids, self._vocab_size)
-        return self._images.expand(token_ids, checkpoints, images, salt)
+        return self._images.expand(token_ids, checkpoints, images, salt, budget or Budget())
 
     def _require_tokenizer(self) -> tuple[Tokenizer, TextEncoder]:
         if self._tokenizer is None or self._text is None:

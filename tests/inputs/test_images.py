@@ -65,12 +65,6 @@ def turned(orientation):
     return file_bytes(photo(90, 200), "JPEG", exif=exif)
 
 
-def with_alpha(mode):
-    image = photo(70, 110).convert(mode)
-    image.putalpha(photo(70, 110, 9).convert("L"))
-    return image
-
-
 def png_header(height, width):
     """A PNG that claims this size, and has the pixels of a far smaller one."""
     chunk = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
@@ -83,13 +77,10 @@ FILES = {
     "CMYK": file_bytes(photo(100, 150).convert("CMYK"), "JPEG"),
     "greyscale": file_bytes(photo(100, 150).convert("L"), "JPEG"),
     "one bit": file_bytes(photo(100, 150).convert("1")),
-    "16 bits": file_bytes(photo(100, 150).convert("L").convert("I;16")),
     "palette": file_bytes(photo(100, 150).quantize(), "GIF", transparency=3),
     "colour key": file_bytes(photo(100, 150).convert("L"), transparency=120),
-    "palette with alpha": file_bytes(with_alpha("RGB").quantize()),
-    "alpha": file_bytes(with_alpha("RGB")),
-    "grey with alpha": file_bytes(with_alpha("L")),
-    "WebP": file_bytes(with_alpha("RGB"), "WEBP"),
+    "opaque alpha": file_bytes(photo(70, 110).convert("RGBA")),
+    "WebP": file_bytes(photo(70, 110), "WEBP"),
     "animated": file_bytes(photo(70, 70), "WEBP", save_all=True, append_images=[photo(70, 70, 1)]),
     "TIFF": file_bytes(Image.open(io.BytesIO(turned(6))), "TIFF", tiffinfo={0x0112: 6}),
     "BMP": file_bytes(photo(50, 70), "BMP"),
@@ -108,7 +99,6 @@ def assert_is_what_transformers_gives(image, settings, expected):
     np.testing.assert_allclose(np.tile(frame, 2).reshape(len(frame), -1), values, atol=1e-6, rtol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:Palette images with Transparency")  # transformers' own
 @pytest.mark.parametrize("name", FILES)
 def test_photos_as_people_have_them_give_what_transformers_gives(encoder, name):
     image = prepared(encoder, FILES[name])
@@ -246,7 +236,8 @@ REFUSED_UNDECODED = {
     "missing file": (one("no/such/photo.png"), "no file 'no/such/photo.png'"),
     "folder": (one("."), "no file"),
     "number": (one(5), "must be a PIL image"),
-    "float array": (one(np.zeros((8, 8, 3))), "must be uint8"),
+    "channels first": (one(np.zeros((3, 8, 8))), "up to 4 channels"),
+    "complex array": (one(np.zeros((8, 8), complex)), "must hold numbers"),
     "not a dict": ({"prompt": "a", "multi_modal_data": [PNG]}, "multi_modal_data must be a dict"),
     "video": ({"prompt": "a", "multi_modal_data": {"video": b"x"}}, "'video' in multi_modal_data is not supported"),
     "video placeholder": ("<|video_pad|>", "video is not supported"),
@@ -281,7 +272,7 @@ def test_a_file_over_the_limit_is_refused_in_every_form(encoder, monkeypatch, tm
 
 
 @pytest.mark.filterwarnings("ignore")  # Pillow's, on damaged metadata
-@pytest.mark.parametrize("name", ["EXIF 6", "alpha", "palette", "WebP", "TIFF", "BMP", "AVIF"])
+@pytest.mark.parametrize("name", ["EXIF 6", "opaque alpha", "palette", "WebP", "TIFF", "BMP", "AVIF"])
 def test_a_damaged_file_is_refused_or_read_and_nothing_else(encoder, name):
     data, rng = FILES[name], np.random.default_rng(0)
     with pytest.raises(ValueError, match="corrupt"):

@@ -9,7 +9,9 @@ from urllib.parse import unquote_to_bytes
 
 from PIL import Image, UnidentifiedImageError
 
+from hybridlm.inputs.budget import Budget, Interrupted
 from hybridlm.inputs.errors import describe, summarize
+from hybridlm.inputs.images.metadata import BareFile
 
 MAX_FILE_BYTES = 128 << 20
 MAX_PIXELS = 80_000_000
@@ -17,6 +19,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow knows more, among them some that it reads by running another program."""
 _URL = re.compile(r"[a-z][a-z0-9+.-]{1,31}://", re.IGNORECASE)
 _MAX_DATA_URL_HEADER = 256
+_READS_PER_FILE = 64
 
 
 def read_file(source: object, *, allow_paths: bool) -> bytes:
@@ -36,9 +39,12 @@ def read_file(source: object, *, allow_paths: bool) -> bytes:
     return _read_path(Path(os.path.expanduser(os.fsdecode(source))))
 
 
-def open_header(data: bytes) -> Image.Image:
+def open_header(file: BareFile, budget: Budget) -> Image.Image:
+    """Reading the result's pixels stops part way if `budget` is cancelled."""
     try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(_InterruptibleFile(file.content, budget), formats=FORMATS)
+    except Interrupted:
+        raise
     except Image.DecompressionBombError:
         raise ValueError(f"It has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
@@ -47,11 +53,25 @@ def open_header(data: bytes) -> Image.Image:
         ) from None
     except Exception as error:
         raise corrupt(error) from None
+    image.info.update(file.info)
+    # A few kilobytes can hold a huge image, which would be decoded from a single read.
+    image.decodermaxblock = min(image.decodermaxblock, 256 + len(file.content) // _READS_PER_FILE)
+    return image
 
 
 def corrupt(error: Exception) -> ValueError:
     """Pillow's parsers raise nearly every kind of exception on a damaged file."""
     return ValueError(f"It is corrupt or truncated. {summarize(error)}")
+
+
+class _InterruptibleFile(io.BytesIO):
+    def __init__(self, content: bytes, budget: Budget) -> None:
+        super().__init__(content)
+        self._budget = budget
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._budget.spend()
+        return super().read(size)
 
 
 def _read_data_url(url: str) -> bytes:

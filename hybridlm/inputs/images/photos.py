@@ -1,4 +1,4 @@
-"""Decodes a photo and cuts it into patches, with the same result as transformers' loader and image processor.
+"""Decodes a photo and cuts it into patches. An opaque 8-bit one gets those of transformers' image processor.
 
 That processor is not used, as it tells an image's size only after all the work, and returns 24 bytes a pixel.
 """
@@ -11,11 +11,18 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from hybridlm.inputs.budget import Budget, Interrupted
+from hybridlm.inputs.images.appearance import as_shown, check_array, from_array
 from hybridlm.inputs.images.files import MAX_PIXELS, corrupt, open_header, read_file
+from hybridlm.inputs.images.metadata import strip_metadata
 from hybridlm.inputs.images.prepared import PendingImage, PreparedImage
 from hybridlm.inputs.images.settings import CHANNELS, MAX_ASPECT_RATIO, ImageSettings
+
+_BYTES_PER_SECOND = 200e6
+_PIXELS_PER_SECOND = 30e6
+_SCANS_PER_PASS = 20
 
 
 class PhotoReader:
@@ -28,18 +35,29 @@ class PhotoReader:
         self._in_use_lock = threading.Lock()
         self._callers_image_lock = threading.Lock()
 
-    def open(self, source: object, salt: str | None) -> PendingImage:
+    def open(self, source: object, salt: str | None, budget: Budget) -> PendingImage:
         if isinstance(source, np.ndarray):
-            source = _from_array(source)
+            check_array(source)
+            size = source.shape[1], source.shape[0]
+            return self._pending(size, lambda: self._prepare_callers_image(from_array(source), salt))
         if isinstance(source, Image.Image):
-            return PendingImage(self._count_tokens(source), partial(self._prepare_callers_image, source, salt))
+            return self._pending(source.size, partial(self._prepare_callers_image, source, salt))
         data = read_file(source, allow_paths=self._allow_paths)
-        header = open_header(data)
-        return PendingImage(self._count_tokens(header), partial(self._prepare_file, data, salt))
+        budget.spend(len(data) / _BYTES_PER_SECOND)
+        key, file = (salt, hashlib.sha256(data).digest()), strip_metadata(data, budget)
+        header = open_header(file, budget)
+        # A progressive JPEG goes over the whole image once for each of its scans, of which it may have any number.
+        scans = file.content.count(b"\xff\xda") if header.info.get("progressive") else 0
+        passes = 0 if key in self._in_use else 1 + scans / _SCANS_PER_PASS
+        return self._pending(header.size, partial(self._shared, key, partial(self._decode, data, budget)), passes)
 
-    def _count_tokens(self, image: Image.Image) -> int:
+    def _pending(self, size: tuple[int, int], prepare: Callable[[], PreparedImage], passes: float = 1) -> PendingImage:
+        num_tokens = self._count_tokens(*size)
+        pixels = max(size[0] * size[1], num_tokens * self._settings.patch.token_side**2)
+        return PendingImage(num_tokens, prepare, passes * pixels / _PIXELS_PER_SECOND)
+
+    def _count_tokens(self, width: int, height: int) -> int:
         """From the size alone. An EXIF rotation may swap the sides, which leaves the count as it is."""
-        width, height = image.size
         if not 0 < width * height <= MAX_PIXELS:
             raise ValueError(f"It is {width} by {height} pixels, but an image must have from 1 to {MAX_PIXELS:,}.")
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
@@ -49,13 +67,16 @@ class PhotoReader:
         rows, columns = self._settings.grid(height, width)
         return rows * columns
 
-    def _prepare_file(self, data: bytes, salt: str | None) -> PreparedImage:
-        return self._shared((salt, hashlib.sha256(data).digest()), lambda: self._cut(_upright_rgb(open_header(data))))
+    def _decode(self, data: bytes, budget: Budget) -> PreparedImage:
+        """Strips the file again, or a prompt that has it many times would hold as many copies."""
+        rgb = _read_pixels(open_header(strip_metadata(data, budget), budget))
+        budget.spend()
+        return self._cut(rgb)
 
     def _prepare_callers_image(self, image: Image.Image, salt: str | None) -> PreparedImage:
         # Pillow reads an opened file at the first use of its pixels, and two threads would both try.
         with self._callers_image_lock:
-            rgb = _upright_rgb(image)
+            rgb = _read_pixels(image)
         return self._shared((salt, rgb.size, hashlib.sha256(rgb.tobytes()).digest()), lambda: self._cut(rgb))
 
     def _shared(self, key: tuple[object, ...], prepare: Callable[[], PreparedImage]) -> PreparedImage:
@@ -76,32 +97,23 @@ class PhotoReader:
 
 def as_file(source: object) -> bytes:
     """An image in any form as the content of a file that gives the same pixels, for sending to a server."""
-    image = _from_array(source) if isinstance(source, np.ndarray) else source
-    if not isinstance(image, Image.Image):
+    if isinstance(source, np.ndarray):
+        check_array(source)
+        source = from_array(source)
+    if not isinstance(source, Image.Image):
         return read_file(source, allow_paths=True)
-    rgb, buffer = _upright_rgb(image), io.BytesIO()
+    rgb, buffer = _read_pixels(source).copy(), io.BytesIO()
     rgb.info.clear()  # what is left of its metadata has been applied
     rgb.save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    """A copy. As in transformers, an alpha channel is dropped, but a single transparent colour turns white."""
+def _read_pixels(image: Image.Image) -> Image.Image:
     try:
-        upright = ImageOps.exif_transpose(image)
-        if isinstance(upright.info.get("transparency"), bytes):
-            del upright.info["transparency"]  # a palette's alpha channel, about whose loss Pillow would warn
-        rgb = upright if upright.mode == "RGB" else upright.convert("RGB")
-        if rgb.info.get("transparency") is None:
-            return rgb
-        return Image.alpha_composite(Image.new("RGBA", rgb.size, "white"), rgb.convert("RGBA")).convert("RGB")
+        return as_shown(image)
+    except Interrupted:
+        raise
     except Exception as error:
         if getattr(image, "fp", True) is None and isinstance(error, AssertionError):
             raise ValueError("Its file was closed before its pixels were read. Call its load() first.") from None
         raise corrupt(error) from None
-
-
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != CHANNELS:
-        raise ValueError(f"An array must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}.")
-    return Image.fromarray(array)

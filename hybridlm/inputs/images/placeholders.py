@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from hybridlm.inputs.budget import Budget
 from hybridlm.inputs.images.photos import PhotoReader
 from hybridlm.inputs.images.prepared import ImageSpan, PendingImage
 from hybridlm.inputs.images.preprocessed import PreprocessedImage, open_preprocessed
@@ -44,7 +45,7 @@ class ImageExpander:
             )
 
     def expand(
-        self, token_ids: list[int], checkpoints: list[int], sources: list[object], salt: str | None
+        self, token_ids: list[int], checkpoints: list[int], sources: list[object], salt: str | None, budget: Budget
     ) -> Expansion:
         """All that can be checked without the pixels is checked before any image is decoded."""
         self.check_count(len(sources))
@@ -65,14 +66,16 @@ class ImageExpander:
                 if isinstance(source, PreprocessedImage):
                     pending.append(open_preprocessed(source, settings))
                 else:
-                    pending.append(photos.open(source, salt))
+                    pending.append(photos.open(source, salt, budget))
         places = _find_places(placeholders, [image.num_tokens for image in pending])
         self._check_places(places, len(token_ids), checkpoints)
+        budget.spend(sum(image.seconds for image in pending))
 
         expanded: list[int] = []
         spans = []
         copied = 0
         for index, (image, place) in enumerate(zip(pending, places, strict=True)):
+            budget.spend()
             expanded += token_ids[copied : place.start]
             with _naming_image(index):
                 spans.append(ImageSpan(len(expanded), image.prepare()))

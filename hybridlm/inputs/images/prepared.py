@@ -36,6 +36,8 @@ class PendingImage(NamedTuple):
 
     num_tokens: int
     prepare: Callable[[], PreparedImage]
+    seconds: float = 0.0
+    """A rough estimate of the processor time that `prepare` takes."""
 
 
 class ImageSpan(NamedTuple):
