@@ -3,18 +3,20 @@
 It is imported at the first constraint, so that the engine runs from a source tree on a machine that lacks it.
 """
 
-import json
 import re
 import threading
-from functools import lru_cache
+import time
+from collections import OrderedDict
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hybridlm.grammar_source import Form
+from hybridlm.grammar_trial import GrammarTrials
 from hybridlm.inputs import Tokenizer
+from hybridlm.inputs.budget import Budget
 from hybridlm.runner.sampler import mask_words
-from hybridlm.schema_guards import guard
 from hybridlm.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -22,19 +24,41 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 128
 _MAX_REASON_LENGTH = 400
-# Forced text would have to come as the tokenizer writes it, which may be normalized, or a special token.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
+_SECONDS_PER_MASK = 0.05
+_SPARE_MASK_SECONDS = 1.0
 
 
 class ConstraintError(Exception):
     """llguidance has given up on an answer, at one of its limits on work or memory."""
 
 
+class MaskAllowance:
+    """Every request waits while the engine's thread makes a mask, so the answers of one request share a limit."""
+
+    def __init__(self) -> None:
+        self._spare_seconds = _SPARE_MASK_SECONDS
+
+    def compute_mask(self, matcher: "LLMatcher") -> bytes:
+        if self._spare_seconds < 0:
+            raise ConstraintError(
+                f"its masks have taken over {_SPARE_MASK_SECONDS:g} s of processor time beyond the limit of "
+                f"{_SECONDS_PER_MASK:g} s a token"
+            )
+        started = time.thread_time()
+        mask = matcher.compute_bitmask()
+        seconds = time.thread_time() - started
+        self._spare_seconds = min(_SPARE_MASK_SECONDS, self._spare_seconds + _SECONDS_PER_MASK - seconds)
+        return mask
+
+
 class Grammar(NamedTuple):
+    """For the answers of one request."""
+
     start: "LLMatcher"
     """Never advanced: each answer takes a copy."""
     eos_token_ids: frozenset[int]
     vocab_size: int
+    allowance: MaskAllowance
 
 
 class GrammarCompiler:
@@ -46,22 +70,43 @@ class GrammarCompiler:
         self._eos_token_ids = eos_token_ids
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._compile = lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
+        self._trials = GrammarTrials()
+        # A refusal is kept too, as its reason: a batch file may have the same slow constraint on every line.
+        self._recent: OrderedDict[Form, LLMatcher | str] = OrderedDict()
+        self._recent_lock = threading.Lock()
 
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
-        return self._compile(*_as_lark(params))
+    def compile(self, params: StructuredOutputsParams, budget: Budget | None = None) -> Grammar:
+        vocabulary = self._index_vocabulary()
+        form = Form(str(params.json) if params.json else None, params.regex, tuple(params.choice or ()))
+        with self._recent_lock:
+            start = self._recent.get(form)
+        if start is None:
+            try:
+                start = self._compile_anew(form, vocabulary, budget or Budget())
+            except ValueError as error:
+                start = str(error)
+        with self._recent_lock:
+            self._recent[form] = start
+            self._recent.move_to_end(form)
+            if len(self._recent) > _CACHED_GRAMMARS:
+                self._recent.popitem(last=False)
+        if isinstance(start, str):
+            raise ValueError(start)
+        return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size, MaskAllowance())
 
-    def _compile_anew(self, kind: str, rules: str) -> Grammar:
+    def _compile_anew(self, form: Form, vocabulary: "LLTokenizer", budget: Budget) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary = self._index_vocabulary()
-        source = LLMatcher.grammar_from_lark(f"{_NO_FORCING}\n{rules}")
+        budget.spend()
+        # What the trial takes is taken again below.
+        source = self._trials.tried_source(form, lambda seconds: budget.spend(2 * seconds))
+        budget.spend()
         start = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        trial = start.deep_copy()
-        trial.compute_bitmask()  # a grammar that nothing matches shows only here
-        if reason := trial.get_error() or " ".join(start.get_grammar_warnings()):
-            raise ValueError(f"The {kind} is invalid or not supported: {_shortened(reason)}")
-        return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size)
+        first = start.deep_copy()
+        first.compute_bitmask()  # a grammar that nothing matches shows only here
+        if reason := first.get_error() or " ".join(start.get_grammar_warnings()):
+            raise ValueError(f"The {form.name} is invalid or not supported: {_shortened(reason)}")
+        return start
 
     def _index_vocabulary(self) -> "LLTokenizer":
         if self._tokenizer is None:
@@ -94,7 +139,7 @@ class Constraint:
         """A bit for each token, lowest first. Call it before each token is drawn."""
         matcher = self._matcher = self._matcher or self._grammar.start.deep_copy()
         vocab_size, eos_token_ids = self._grammar.vocab_size, self._grammar.eos_token_ids
-        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: mask_words(vocab_size)].copy()
+        words = np.frombuffer(self._grammar.allowance.compute_mask(matcher), np.uint32)[: mask_words(vocab_size)].copy()
         if matcher.is_error():
             raise ConstraintError(_shortened(matcher.get_error()))
         for token in (*eos_token_ids, *range(vocab_size, 32 * len(words))):
@@ -120,25 +165,12 @@ class Constraint:
         return False
 
 
-def _as_lark(params: StructuredOutputsParams) -> tuple[str, str]:
-    """What the constraint is called, and its rules."""
-    if params.regex is not None:
-        from llguidance import regex_to_lark
-
-        return "regular expression", f"start: /{regex_to_lark(params.regex, 'd') or '(?:)'}/"
-    if params.choice is not None:
-        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice).replace("\x7f", r"\u007f")
-        return "list of choices", f"start: CHOICE\nCHOICE: {choices}"
-    schema = json.loads(str(params.json)) if params.json else {"type": "object"}
-    return "JSON schema", f"start: %json {json.dumps(guard(schema))}"
-
-
 def _shortened(reason: str) -> str:
     """Without the listing of our own rules, and the place in them."""
     if reason.startswith("panic"):
         return "it is too large or too complex for llguidance"
     reason = re.sub(
-        r"^(at )?\d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'.*", "", reason, flags=re.S
+        r"^(at )?\d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'.*", "", reason, flags=re.S
     )
     reason = " ".join(reason.replace("NoExtensionBias", "nothing matches it").split())
     return reason if len(reason) <= _MAX_REASON_LENGTH else f"{reason[:200]} ... {reason[-200:]}"

@@ -1,13 +1,15 @@
 """Checks what a caller hands in and makes requests of it. Nothing here touches the running loop."""
 
+import copy
 import itertools
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from hybridlm.batch_arguments import as_candidates
 from hybridlm.constraints import GrammarCompiler
 from hybridlm.inputs import Prompt, PromptEncoder, TokenizedPrompt
+from hybridlm.inputs.budget import Budget
 from hybridlm.request import Request, RequestRules
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.scoring import ScoreRequest
@@ -30,10 +32,17 @@ class RequestFactory:
         self._grammars = GrammarCompiler(rules.tokenizer, rules.vocab_size, rules.eos_token_ids)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
+        self._budget = Budget()
+
+    def within(self, budget: Budget) -> Self:
+        """The same factory, whose methods raise `Interrupted` once `budget` is cancelled or used up."""
+        factory = copy.copy(self)
+        factory._budget = budget
+        return factory
 
     def from_prompt(self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None) -> Request:
         params = self._rules.checked(params)
-        tokenized = self._encoder.encode(prompt)
+        tokenized = self._encoder.encode(prompt, self._budget)
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
         return self._build(request_id, text, tokenized, params)
 
@@ -43,27 +52,31 @@ class RequestFactory:
         params = self._rules.checked(params)
         if params.structured_outputs is not None:
             template_options = _without_thinking(template_options)
-        return self._build(request_id, None, self._encoder.encode_chat(messages, **template_options), params)
+        return self._build(
+            request_id, None, self._encoder.encode_chat(messages, budget=self._budget, **template_options), params
+        )
 
     def score_prompt(self, prompt: Prompt, candidates: Any, request_id: str | None = None) -> ScoreRequest:
-        return self._build_score(request_id, self._encoder.encode(prompt), candidates)
+        return self._build_score(request_id, self._encoder.encode(prompt, self._budget), candidates)
 
     def score_chat(
         self, messages: Any, candidates: Any, request_id: str | None = None, **template_options: Any
     ) -> ScoreRequest:
-        prompt = self._encoder.encode_chat(messages, **_without_thinking(template_options))
+        prompt = self._encoder.encode_chat(messages, budget=self._budget, **_without_thinking(template_options))
         return self._build_score(request_id, prompt, candidates)
 
     def _build(
         self, request_id: str | None, text: str | None, prompt: TokenizedPrompt, params: SamplingParams
     ) -> Request:
-        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
+        form = params.structured_outputs
+        grammar = None if form is None else self._grammars.compile(form, self._budget)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         return Request(self._id(request_id), text, prompt, params, seed, self._rules, grammar)
 
     def _build_score(self, request_id: str | None, prompt: TokenizedPrompt, candidates: Any) -> ScoreRequest:
         room, encoded = self._rules.max_model_len - len(prompt.token_ids), []
         for index, candidate in enumerate(as_candidates(candidates)):
+            self._budget.spend()
             try:
                 encoded.append(self._encoder.encode_candidate(candidate, room))
             except ValueError as error:

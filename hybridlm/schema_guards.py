@@ -4,12 +4,24 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from hybridlm.regex_guards import check_optional_runs
+from hybridlm.schema_restatements import restate
+
 MAX_REFERENCE_DEPTH = 1000
 """References times nesting. llguidance follows references by recursion, and overflows its stack at about twice this."""
 _EXACT = 2**53  # its numbers are doubles
 _NUDGE = 1e-6
+_BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 _DATA = ("const", "enum", "default", "examples")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_BY_NAME = (
+    "properties",
+    "patternProperties",
+    "$defs",
+    "definitions",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+)
 _ESCAPE_OR_NEGATED_CLASS = re.compile(r"\\.|\[\^(?!\])", re.S)
 
 
@@ -23,15 +35,29 @@ def guard(schema: dict[str, Any]) -> dict[str, Any]:
             f"The JSON schema is too large: it has {len(references)} references and is nested {depth} deep, and the "
             f"product of the two must stay under {MAX_REFERENCE_DEPTH}."
         )
+    restate(schema, list(_subschemas(schema)))
+    patterns: set[str] = set()
     for part in _subschemas(schema):
-        _check_constants(part)
-        _narrow_bounds(part)
+        if "const" in part or "enum" in part:
+            _check_constants(part)
+        if not _BOUNDS.isdisjoint(part):
+            _narrow_bounds(part)
         if isinstance(pattern := part.get("pattern"), str):
-            # A class with all control characters is given every escape, even of a quote or backslash that it excludes.
-            part["pattern"] = _ESCAPE_OR_NEGATED_CLASS.sub(lambda m: r"[^\x00-\x00" if m[0] == "[^" else m[0], pattern)
+            part["pattern"] = _narrow_classes(pattern)
+            patterns.add(pattern)
+        if isinstance(by_pattern := part.get("patternProperties"), dict):
+            patterns.update(by_pattern)
+            if part.get("additionalProperties") is False and list(by_pattern.values()) == [True]:  # from propertyNames
+                part["patternProperties"] = dict.fromkeys(map(_narrow_classes, by_pattern), True)
+    check_optional_runs(patterns)
     # Free white space could go on for ever, and a \u escape could spell a property's name past its schema. The
     # schema's own options go too, as some of them let invalid JSON out.
     return schema | {"x-guidance": {"whitespace_flexible": False, "json_allowed_escapes": 'nrbtf\\"'}}
+
+
+def _narrow_classes(pattern: str) -> str:
+    """A class with all control characters is given every escape, even of a quote or backslash that it excludes."""
+    return _ESCAPE_OR_NEGATED_CLASS.sub(lambda match: r"[^\x00-\x00" if match[0] == "[^" else match[0], pattern)
 
 
 def _check_constants(schema: dict[str, Any]) -> None:

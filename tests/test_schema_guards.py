@@ -12,9 +12,12 @@ from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
 
 
 @pytest.fixture(scope="module")
-def accepts():
-    compiler = GrammarCompiler(demo_tokenizer(), VOCAB_SIZE, frozenset([END_OF_TEXT]))
+def compiler():
+    return GrammarCompiler(demo_tokenizer(), VOCAB_SIZE, frozenset([END_OF_TEXT]))
 
+
+@pytest.fixture(scope="module")
+def accepts(compiler):
     def check(schema, text):
         matcher = compiler.compile(StructuredOutputsParams(json=schema)).start.deep_copy()
         return matcher.consume_tokens(ids_of(text)) and matcher.is_accepting()
