@@ -21,6 +21,24 @@ from tests.checkpoints import (
 from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE, tiny_vision_config, tower_tensors, write_vision_checkpoint
 
 FAMILIES = ("qwen3_5_moe", "qwen3_next", "granite", "granite_moe", "nemotron_h", "nemotron_h_moe", "qwen3_5_moe_fp8")
+WITHOUT_STATE = ("llama", "qwen3")
+# Each is a family with its `hf_overrides`, which are spelled as model cards and older files do.
+VARIANTS = {
+    "llama_linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}),
+    "qwen3_yarn": (
+        "qwen3",
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}},
+    ),
+    "qwen3_5_sigmoid": ("qwen3_5_moe", {"text_config": {"output_gate_type": "sigmoid"}}),
+    "qwen3_5_yarn": (
+        "qwen3_5_moe",
+        {
+            "text_config": {
+                "rope_parameters": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 1000}
+            }
+        },
+    ),
+}
 
 _COMMON = {"vocab_size": 256, "max_position_embeddings": 8192, "eos_token_id": CONFIG_EOS, "torch_dtype": "bfloat16"}
 _QWEN3_5_PREFIX = "model.language_model."
@@ -240,6 +258,44 @@ def _nemotron_h_moe_config():
     }
 
 
+def _llama_config():
+    """Three heads share a KV head, as in SmolLM2. The scaling keeps some pairs, slows some, and blends the others."""
+    return _COMMON | {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "tie_word_embeddings": False,
+        "hidden_size": 384,
+        "rms_norm_eps": 1e-5,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "intermediate_size": 96,
+        "rope_theta": 1000,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    }
+
+
+def _qwen3_config():
+    return _llama_config() | {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "tie_word_embeddings": True,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "rope_scaling": None,
+        "use_sliding_window": False,
+        "sliding_window": 16,
+    }
+
+
 def _under(prefix, tensors):
     return {prefix + name: values for name, values in tensors.items()}
 
@@ -374,6 +430,23 @@ def _granite_tensors(rng, config):
     return _under("model.", tensors | {"norm.weight": _scale(rng, hidden)})
 
 
+def _llama_tensors(rng, config):
+    hidden = config["hidden_size"]
+    head = config.get("head_dim", hidden // config["num_attention_heads"])
+    tensors = {"embed_tokens.weight": random_matrix(rng, config["vocab_size"], hidden)}
+    for index in range(config["num_hidden_layers"]):
+        layer = {f"{name}_layernorm.weight": _scale(rng, hidden) for name in ("input", "post_attention")}
+        layer |= _under("self_attn.", _attention(rng, config, head))
+        if config["model_type"] == "qwen3":
+            layer |= {f"self_attn.{name}_norm.weight": _scale(rng, head) for name in "qk"}
+        layer |= _under("mlp.", _mlp(rng, hidden, config["intermediate_size"], gated=True))
+        tensors |= _under(f"layers.{index}.", layer)
+    tensors = _under("model.", tensors | {"norm.weight": _scale(rng, hidden)})
+    if not config["tie_word_embeddings"]:
+        tensors["lm_head.weight"] = random_matrix(rng, config["vocab_size"], hidden)
+    return tensors
+
+
 def _nemotron_experts(rng, config):
     hidden, latent, count = config["hidden_size"], config["moe_latent_size"], config["n_routed_experts"]
     tensors = {
@@ -415,4 +488,6 @@ _RECIPES = {
     "nemotron_h": (_nemotron_h_config, _nemotron_tensors, 2),
     "nemotron_h_moe": (_nemotron_h_moe_config, _nemotron_tensors, 10),
     "qwen3_5_moe_fp8": (_qwen3_5_moe_fp8_config, _qwen3_5_moe_fp8_tensors, 4),
+    "llama": (_llama_config, _llama_tensors, 3),
+    "qwen3": (_qwen3_config, _llama_tensors, 4),
 }

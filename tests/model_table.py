@@ -33,7 +33,7 @@ def row(name):
     cells = [
         f"`{name if name in RELEASED else f'Qwen/Qwen3.5-{name}'}`",
         f"{size_in_bytes([model, vision and vision.tower]) / 2**30:.1f}",
-        f"{pool_bytes(model, PoolSizes(slots=1)) / 2**20:.1f}",
+        "none" if model.config.stateless else f"{pool_bytes(model, PoolSizes(slots=1)) / 2**20:.1f}",
         f"{pool_bytes(model, PoolSizes(pages=1)) / 2**10:.0f}",
         ", ".join(str(size) for size in sizes if size <= 16),
         str(fewest_h100s(model, vision, sizes)),

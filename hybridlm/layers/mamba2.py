@@ -69,7 +69,9 @@ class Mamba2(nnx.Module):
     def __call__(self, x: jax.Array, pool: RecurrentPool, context: StepContext) -> tuple[jax.Array, RecurrentPool]:
         projected, z = project_each(x, self.in_proj_xbc, self.in_proj_z, backend=context.backend)
         (values, b, c), windows = self.conv1d(projected, pool.windows, context)
-        weights, limits = (self.in_proj_dt.weight[...], self.A_log[...], self.dt_bias[...]), self.config.step_limits
+        weights = self.in_proj_dt.weight[...], self.A_log[...], self.dt_bias[...]
+        low, high = self.config.step_limits
+        limits = low, high if high <= float(jnp.finfo(jnp.float32).max) else math.inf  # some files write 1e308
         log_gate, dt = gates.ssd(x.astype(projected.dtype), *weights, limits=limits, backend=context.backend)
 
         out, pool = _RULE.advance((c, b, values, log_gate, dt), pool._replace(windows=windows), context)

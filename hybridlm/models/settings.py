@@ -6,7 +6,6 @@ from typing import Any
 from hybridlm.validation import boolean, integer, number
 from pallas_kernels.checks import check_groups, check_head_size
 
-
 # Keys that change a decoder's mathematics in some family of transformers or of vLLM, and that no layer here follows.
 _ABSENT_FEATURES = (
     *("attention_bias", "qkv_bias", "mlp_bias", "use_sliding_window", "attention_chunk_size", "per_layer_config"),

@@ -27,15 +27,16 @@ def write_entries(writer: Writer, entries: Iterable[Entry], whole: Callable[[Par
         pieces = [("tokens", entry.tokens), *((name, np.asarray(array)) for name, array in entry.state.data.items())]
         for block, start, length in entry.pages:
             pieces += [(name, np.asarray(array)[start : start + length]) for name, array in block.data.items()]
-        for name, piece in pieces:
-            if piece.size:  # Orbax refuses an empty array
-                columns[name].append(piece)
-                size += piece.nbytes
-        label = entry.label._asdict() | {"reason": entry.label.reason.name.lower()}
-        records.append({"parent": entry.parent, "start": entry.start, "length": len(entry.tokens), **label})
-        if size >= _PART_BYTES:
+        # Orbax refuses an empty array, and a part with none. Without a state, an entry may be only a mark.
+        pieces = [(name, piece) for name, piece in pieces if piece.size]
+        if pieces and size >= _PART_BYTES:
             writer.add_part(whole(_joined(columns)), records)
             columns, records, size = defaultdict(list), [], 0
+        for name, piece in pieces:
+            columns[name].append(piece)
+            size += piece.nbytes
+        label = entry.label._asdict() | {"reason": entry.label.reason.name.lower()}
+        records.append({"parent": entry.parent, "start": entry.start, "length": len(entry.tokens), **label})
     if records:
         writer.add_part(whole(_joined(columns)), records)
 

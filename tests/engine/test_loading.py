@@ -1,14 +1,18 @@
 """Checkpoint layouts, options, pool sizes, and what is refused at start-up."""
 
 import json
+import shutil
+from fnmatch import fnmatch
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.numpy import save_file
 
-from hybridlm import LLM
+from hybridlm import LLM, SamplingParams
+from hybridlm.models.checkpoint import Checkpoint
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import qwen3_5
 from hybridlm.models.weights import size_in_bytes
@@ -18,7 +22,7 @@ from hybridlm.runner.programs import pool_sizes
 from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
 from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
-from tests.engine.support import LIMITS, generate, greedy, logprob_table, released_shapes
+from tests.engine.support import LIMITS, generate, greedy, logprob_table, prompt, released_shapes
 from tests.prompts import tokens
 
 GIB = 1 << 30
@@ -57,6 +61,41 @@ def test_a_hub_id_fetches_the_small_files_and_then_the_shards(tiny_model, oracle
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     oracle.assert_right(generate(load("someone/model", revision="v2", download_dir="kept"), [tokens(40, 1)]))
     assert calls == [("someone/model", "v2", "kept", False), ("someone/model", "v2", "kept", True)]
+
+
+@pytest.mark.parametrize("absent", ["video_preprocessor_config.json", "generation_config.json"])
+def test_offline_the_hub_cache_needs_only_the_files_that_decide_answers(tiny_model, monkeypatch, absent):
+    def download(name, *, revision, allow_patterns, cache_dir):
+        if any(fnmatch(absent, pattern) for pattern in allow_patterns):
+            raise LocalEntryNotFoundError(f"The cached snapshot lacks {absent}")
+        return str(tiny_model)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    if absent == "generation_config.json":
+        with pytest.raises(ValueError, match=f"lacks {absent}"):
+            Checkpoint("someone/model", None)
+    else:
+        assert Checkpoint("someone/model", None).shards() == Checkpoint(tiny_model, None).shards()
+
+
+def test_generation_config_gives_the_settings_of_a_call_that_has_none(tiny_model, tmp_path, oracle):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    file = {"do_sample": True, "top_k": 1, "temperature": 5, "top_p": None, "max_new_tokens": 3, "num_beams": 1}
+    (folder / "generation_config.json").write_text(json.dumps(file))
+    llm = load(folder)
+    assert llm.get_default_sampling_params() == SamplingParams(top_k=1, temperature=5, max_tokens=3)
+    llm.get_default_sampling_params().top_k = 0
+    expected = generate(oracle.llm, [tokens(9, 1)])[0].outputs[0].token_ids
+    by_default, own = (
+        llm.generate(prompt(tokens(9, 1)), params, use_tqdm=False)[0].outputs[0].token_ids
+        for params in (None, SamplingParams(max_tokens=3, temperature=5, seed=0))
+    )
+    assert by_default == expected != own
+
+    (folder / "generation_config.json").write_text('{"top_p": 7}')
+    with pytest.raises(ValueError, match=r"generation_config\.json.*top_p.*generation_config='vllm'"):
+        load(folder)
+    assert load(folder, generation_config="vllm").get_default_sampling_params() == SamplingParams()
 
 
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
@@ -104,10 +143,12 @@ def test_a_truncated_or_missing_shard_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM.*Qwen3.5, .*Nemotron-H"),
+        ({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM.*Qwen3.5, .*Nemotron-H"),
         ({**tiny_config(), "model_type": "jamba"}, "jamba"),
         ({**tiny_config(), "quantization_config": {"quant_method": "awq"}}, "awq quantization"),
-        (tiny_config(rope_scaling={"rope_type": "yarn"}), "rope_type='yarn'"),
+        (tiny_config(rope_scaling={"rope_type": "yarn"}), "factor of rope_type='yarn'"),
+        (tiny_config(rope_scaling={"type": "dynamic", "factor": 2}), "rope_type='dynamic'.*linear, llama3, yarn"),
+        (tiny_config(output_gate_type="relu"), "output_gate_type='relu'"),
         (tiny_config(hidden_size=None), "hidden_size"),
         (tiny_config(num_key_value_heads=4), "num_key_value_heads"),
         (tiny_config(linear_key_head_dim=96), "linear_key_head_dim in config.json is 96"),
@@ -129,8 +170,12 @@ def test_a_config_that_cannot_be_served_is_named(tmp_path, config, message):
 def test_a_missing_model_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"has no config\.json"):
         LLM(tmp_path)
-    with pytest.raises(ValueError, match=r"nowhere.* is not a folder"):
-        LLM(tmp_path / "nowhere")
+    for name in (tmp_path / "nowhere", "./nowhere", "./modles/nowhere", "~/nowhere"):
+        with pytest.raises(ValueError, match=r"^No such folder: .*nowhere") as refusal:
+            LLM(name)
+        assert "hub" not in str(refusal.value)
+    with pytest.raises(ValueError, match="is a file"):
+        LLM(write_checkpoint(tmp_path, tiny_config()) / "config.json")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tests.gpu_compile.step_jobs import compile_steps, compile_tower
 pytestmark = pytest.mark.gpu_compile
 
 MOE, GRANITE = "Qwen/Qwen3.5-35B-A3B", "ibm-granite/granite-4.0-h-350m"
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # (GPU, model, devices, ReplaySSM)
 QUICK = [
     ("h100", "9B", 1, True),
@@ -21,9 +22,10 @@ QUICK = [
     ("h100", MOE, 2, False),
     ("h100", GRANITE, 1, True),
     ("l40s", GRANITE, 1, False),
+    ("h100", LLAMA, 1, False),
 ]
 THOROUGH = [
-    *((gpu, size, 1, False) for gpu in TARGETS for size in ("0.8B", "9B", GRANITE)),
+    *((gpu, size, 1, False) for gpu in TARGETS for size in ("0.8B", "9B", GRANITE, LLAMA)),
     *(case for case in QUICK if case[3] or case[1] == MOE),
     ("h200", MOE, 1, False),
     ("h100", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
@@ -57,6 +59,9 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
     decode_kernels |= {f"{rule}_gates", "convolution"} | ({"attention_inputs"} if rule == "gated_delta" else set())
     decode_kernels |= {"grouped_matmul"} if "A3B" in model else set()
     prefill_kernels = decode_kernels | {f"{rule}_prepare", f"{rule}_walk", "paged_attention_prefill"}
+    if model == LLAMA:
+        decode_kernels = {"attention_inputs", "paged_attention_decode"}
+        prefill_kernels = decode_kernels | {"paged_attention_prefill"}
     for kind, expected in (("decode", decode_kernels), ("prefill", prefill_kernels)):
         step = report[kind]
         kernels = [Kernel(*kernel) for kernel in step["kernels"]]
