@@ -61,14 +61,20 @@ def answers_of(results: Iterable[RequestOutput]) -> list[Answer]:
     ]
 
 
-def check_answers(first: list[Answer], second: list[Answer], tolerance: float, what: str = "The two runs") -> None:
-    """Greedy runs, up to the first token that differs. Random weights have near ties, but the best values agree."""
+def check_answers(first: list[Answer], second: list[Answer], tolerance: float, what: str = "The two runs") -> float:
+    """Greedy runs, up to the first token that differs. Random weights have near ties, but the best values agree.
+
+    Returns the largest difference.
+    """
+    largest = 0.0
     for left, right in zip(first, second, strict=True):
         for (token, one), (other_token, other) in zip(left, right, strict=True):
             if not math.isclose(one, other, abs_tol=tolerance):
                 raise SystemExit(f"{what} disagree on a log-probability: {one} and {other}.")
+            largest = max(largest, abs(one - other))
             if token != other_token:
                 break
+    return largest
 
 
 def tolerance(arguments: Namespace) -> float:

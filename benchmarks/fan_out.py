@@ -1,32 +1,37 @@
 """Times many questions on a few listings: with sharing, without, and in other engines on the same weights.
 
-The prompts are random token ids and carry no markers. Without sharing, each has a cache salt of its own.
+The prompts are random token ids and carry no markers. Without sharing, each has a cache salt of its own. Against
+llama.cpp's library, it also times a cold prefill and decode at batch 1.
 """
 
 import shutil
 import tempfile
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import common
 from benchmarks.common import Answer
 from benchmarks.peers.llama_cpp import open_llama_cpp
+from benchmarks.peers.llama_library import FLOAT32, Q8_0, open_llama_library
 from benchmarks.peers.peer import Contender, Group, Peer
 from benchmarks.peers.transformers_peer import open_transformers
+from benchmarks.race import Referee
 from benchmarks.shapes import SHAPES, write_checkpoint
-from benchmarks.timing import in_turns
 from hybridlm import LLM
 from hybridlm.models.checkpoint import Checkpoint
 from serving.demo import measure_cold
 from serving.flags import engine_options
 
 SHARED, APART = "with sharing", "without sharing"
+
+type Figures = dict[str, dict[str, Any]]
+"""By contender."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -51,13 +56,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         llm, peers = _open(arguments, stack)
         contenders: dict[str, Contender] = {name: partial(ours, name) for name in (SHARED, APART)}
         contenders |= {name: run for peer in peers for name, run in peer.contenders.items()}
-        times = _race(contenders, groups, arguments)
-
-    print(f"{arguments.model} on {common.hardware()}, median of {arguments.repeats}")
-    print(f"{'':<34}{'prefill tokens':>16}{'seconds':>10}{'ratio':>9}")
-    for name, seconds in times.items():
-        print(f"{name:<34}{prefilled.get(name, ''):>16}{seconds:>10.2f}{seconds / times[SHARED]:>8.2f}x")
-    figures = {name: {"prefill_tokens": prefilled.get(name), "seconds": seconds} for name, seconds in times.items()}
+        slow = {APART, *(name for peer in peers for name in peer.slow)}
+        repeats = {name: arguments.slow_repeats if name in slow else arguments.repeats for name in contenders}
+        rounded = {name: tolerance for peer in peers for name, tolerance in peer.rounded.items()}
+        referee = Referee(llm, common.tolerance(arguments), rounded)
+        figures: Figures = {
+            name: {
+                "prefill_tokens": prefilled.get(name),
+                "seconds": result.seconds,
+                "runs": result.runs,
+                "largest_difference": result.difference,
+            }
+            for name, result in referee.race(contenders, repeats, groups, arguments.new_tokens).items()
+        }
+        _print_fan_out(figures, arguments)
+        if arguments.llama_peer:
+            rates = _one_sequence(referee, {name: contenders[name] for name in (SHARED, FLOAT32, Q8_0)}, arguments)
+            _print_rates(rates, arguments)
+            figures = {name: figure | rates.get(name, {}) for name, figure in figures.items()}
     common.write_report(arguments, figures, {name: value for peer in peers for name, value in peer.versions.items()})
 
 
@@ -68,11 +84,23 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--questions", type=int, default=8, help="on each listing")
     parser.add_argument("--question-tokens", type=int, default=24)
     parser.add_argument("--new-tokens", type=int, default=8)
+    parser.add_argument("--slow-repeats", type=int, help="for runs that share or batch nothing; default: --repeats")
     parser.add_argument("--transformers", metavar="PYTHON", help="compare with the transformers and torch of this one")
-    parser.add_argument("--llama-server", metavar="PROGRAM", help="compare with llama.cpp; needs the gguf package")
+    parser.add_argument(
+        "--llama-peer",
+        metavar="PROGRAM",
+        help="compare with llama.cpp's library: see benchmarks/peers/build_llama_peer",
+    )
+    parser.add_argument("--llama-server", metavar="PROGRAM", help="compare with llama.cpp's server, which cannot fork")
+    parser.add_argument("--prompt-tokens", type=int, default=512, help="of the cold prefill, with --llama-peer")
+    parser.add_argument("--decode-steps", type=int, default=32, help="at batch 1, with --llama-peer")
     common.add_common_flags(parser)
     arguments = parser.parse_args(argv)
-    for program in (arguments.transformers, arguments.llama_server):
+    if arguments.slow_repeats is None:
+        arguments.slow_repeats = arguments.repeats
+    if min(arguments.repeats, arguments.slow_repeats, arguments.prompt_tokens, arguments.decode_steps) < 1:
+        parser.error("--repeats, --slow-repeats, --prompt-tokens and --decode-steps must be at least 1.")
+    for program in (arguments.transformers, arguments.llama_peer, arguments.llama_server):
         if program and not shutil.which(program):
             parser.error(f"{program} is no program.")
         if program and arguments.model == "thin":
@@ -81,39 +109,69 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
-    if not (arguments.transformers or arguments.llama_server):
+    """The peers open first, so that a missing one is reported before our programs compile."""
+    if not (arguments.transformers or arguments.llama_peer or arguments.llama_server):
         return common.open_engine(arguments), []
     options = engine_options(arguments)
     if arguments.model in SHAPES:
         options["model"] = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_checkpoint(arguments.model, folder)
-    llm = LLM(**options)
-    folder = Checkpoint(options["model"], options.get("revision"), options.get("download_dir")).folder
-    peers = []
+    checkpoint = Checkpoint(options["model"], options.get("revision"), options.get("download_dir"))
+    checkpoint.shards()  # downloads them
+    folder, peers = checkpoint.folder, []
+    own_tokens = arguments.question_tokens + arguments.new_tokens
+    if arguments.llama_peer:
+        all_tokens = arguments.listings * (arguments.listing_tokens + arguments.questions * own_tokens)
+        context = max(all_tokens, arguments.prompt_tokens, arguments.decode_steps + 2)
+        sequences = arguments.listings * arguments.questions
+        peers.append(stack.enter_context(open_llama_library(arguments.llama_peer, folder, context, sequences)))
     if arguments.transformers:
         peers.append(stack.enter_context(open_transformers(arguments.transformers, folder)))
     if arguments.llama_server:
-        longest = arguments.listing_tokens + arguments.question_tokens + arguments.new_tokens
+        longest = arguments.listing_tokens + own_tokens
         peers.append(stack.enter_context(open_llama_cpp(arguments.llama_server, folder, longest)))
-    return llm, peers
+    return LLM(**options), peers
 
 
-def _race(contenders: dict[str, Contender], groups: list[Group], arguments: Namespace) -> dict[str, float]:
-    """Two questions check and warm each contender. The timed runs are checked too."""
-    new_tokens, tolerance = arguments.new_tokens, common.tolerance(arguments)
-    expected = contenders[SHARED](groups, new_tokens)
+def _one_sequence(referee: Referee, contenders: dict[str, Contender], arguments: Namespace) -> Figures:
+    """Tokens a second. Decode is what a long answer takes beyond an answer of one token, which is all prefill."""
+    repeats = dict.fromkeys(contenders, arguments.repeats)
+    prompt, steps = common.random_tokens(arguments.prompt_tokens), arguments.decode_steps
+    prefill, first_token, whole = (
+        referee.race(contenders, repeats, [Group([], [tokens])], new_tokens, warm_up=False)
+        for tokens, new_tokens in ((prompt, 1), (prompt[:2], 1), (prompt[:2], 1 + steps))
+    )
+    return {
+        name: {
+            "prefill_tokens_per_second": len(prompt) / prefill[name].seconds,
+            "decode_tokens_per_second": steps / (whole[name].seconds - first_token[name].seconds),
+        }
+        for name in contenders
+    }
 
-    def run(name: str, workload: list[Group]) -> float:
-        start = time.perf_counter()
-        answers = contenders[name](workload, new_tokens)
-        elapsed = time.perf_counter() - start
-        count = sum(len(group.questions) for group in workload)
-        common.check_answers(expected[:count], answers, tolerance, f'"{SHARED}" and "{name}"')
-        return elapsed
 
-    for name in contenders:
-        run(name, [Group(groups[0].listing, groups[0].questions[:2])])
-    return in_turns({name: partial(run, name, groups) for name in contenders}, arguments.repeats)
+def _print_fan_out(figures: Figures, arguments: Namespace) -> None:
+    print(f"{arguments.model} on {common.hardware()}, medians")
+    print(f"{'':<34}{'prefill tokens':>16}{'seconds':>10}{'ratio':>9}{'runs':>6}{'range':>16}{'difference':>12}")
+    for name, figure in figures.items():
+        seconds, runs = figure["seconds"], figure["runs"]
+        print(
+            f"{name:<34}{figure['prefill_tokens'] or '':>16}{seconds:>10.2f}"
+            f"{seconds / figures[SHARED]['seconds']:>8.2f}x{len(runs):>6}"
+            f"{f'{min(runs):.1f} to {max(runs):.1f}':>16}{figure['largest_difference']:>12.1e}",
+            flush=True,
+        )
+
+
+def _print_rates(rates: Figures, arguments: Namespace) -> None:
+    prefill = f"cold prefill of {arguments.prompt_tokens}"
+    print(f"\n{'tokens a second':<34}{prefill:>22}{'ours over it':>14}{'decode at batch 1':>20}{'ours over it':>14}")
+    for name, rate in rates.items():
+        cells = (
+            f"{rate[kind]:>{width}.1f}{rates[SHARED][kind] / rate[kind]:>13.2f}x"
+            for kind, width in (("prefill_tokens_per_second", 22), ("decode_tokens_per_second", 20))
+        )
+        print(f"{'hybridlm' if name == SHARED else name:<34}{''.join(cells)}")
 
 
 if __name__ == "__main__":

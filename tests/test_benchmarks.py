@@ -1,11 +1,14 @@
 """The CPU benchmarks at toy size. They check outputs and counts, never a time."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 from benchmarks import buckets, common, decode, fan_out, host, prefill, roofline, scaling, startup
+from benchmarks.peers.peer import Group
+from benchmarks.race import Referee
 from benchmarks.shapes import write_config
 from benchmarks.work import attention_operations, decode_bytes, prefill_operations
 from hybridlm.models.checkpoint import Checkpoint
@@ -29,7 +32,8 @@ FAN_OUT = ("--listing-tokens=50", "--questions=3", "--enforce-eager", SMALL_STEP
 
 
 def test_fan_out(run):
-    figures = run(fan_out, *FAN_OUT)
+    figures = run(fan_out, *FAN_OUT, "--repeats=2", "--slow-repeats=1")
+    assert [len(figure["runs"]) for figure in figures.values()] == [2, 1]
     assert figures["with sharing"]["prefill_tokens"] <= 2 * (50 + 3 * 24)
     assert figures["without sharing"]["prefill_tokens"] == 2 * 3 * (50 + 24)
 
@@ -48,6 +52,23 @@ def test_a_peer_that_disagrees_or_fails_is_not_timed(run, tmp_path, program, mes
     with pytest.raises(SystemExit, match=message):
         run(fan_out, *FAN_OUT, f"--transformers={peer}")
     assert not (tmp_path / "out.json").exists()
+
+
+def test_a_rounding_peer_is_held_to_our_log_probability_of_each_of_its_own_tokens():
+    ours = {1: -1.0, 2: -1.1, 3: -4.0}
+    llm = SimpleNamespace(
+        score=lambda _, answers: [SimpleNamespace(token_logprobs=[ours[each] for each in answers[0]])]
+    )
+
+    def race(answer):
+        contenders = {"ours": lambda *_: [[(1, -1.0), (1, -1.0)]], "peer": lambda *_: [answer]}
+        return Referee(llm, 1e-3, {"peer": 0.2}).race(contenders, dict.fromkeys(contenders, 1), [Group([7], [[8]])], 2)
+
+    assert race([(2, -1.0), (1, -1.0)])["peer"].difference == pytest.approx(0.1)
+    with pytest.raises(SystemExit, match="disagree"):
+        race([(2, -1.0), (3, -1.0)])  # its best values are ours, but its second token is unlikely
+    with pytest.raises(SystemExit, match="1 tokens"):
+        race([(1, -1.0)])
 
 
 def test_answers_are_compared_up_to_a_tie():

@@ -1,4 +1,4 @@
-"""llama.cpp's server in float32, with one slot and a checkpoint every 128 tokens."""
+"""llama.cpp's server in float32, with one slot and a checkpoint every 128 tokens. It forks no sequence."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from http.client import HTTPConnection
 from pathlib import Path
@@ -39,7 +40,7 @@ def open_llama_cpp(program: str, folder: Path, max_tokens: int) -> Iterator[Peer
                         raise SystemExit(f"{program} ended with status {server.returncode}:\n{log.read()[-2000:]}")
                     time.sleep(0.2)
                 versions = {"llama.cpp": _call(port, "/props")["build_info"]}
-                yield Peer(versions, {"llama.cpp": lambda groups, new_tokens: _run(port, groups, new_tokens)})
+                yield Peer(versions, {"llama.cpp": partial(_run, port)}, slow=("llama.cpp",))
             finally:
                 server.kill()
 

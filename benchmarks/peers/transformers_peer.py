@@ -34,6 +34,7 @@ def open_transformers(python: str, folder: Path) -> Iterator[Peer]:
             return list(reply())
 
         try:
-            yield Peer(reply(), {name: partial(run, mode) for name, mode in _MODES})
+            slow = tuple(name for name, mode in _MODES if mode != "batched")
+            yield Peer(reply(), {name: partial(run, mode) for name, mode in _MODES}, slow=slow)
         finally:
             worker.kill()
