@@ -19,6 +19,7 @@ _TOKEN = re.compile(
         | \[\^?\]?(?:\\. | \[:\^?\w+:\] | [^\]\\])*+\]? | \w+(?![?*{\s]) | .)""",
     re.S | re.X,
 )
+_CLASS_PIECE = re.compile(r"\\.|\[\^?\]?|\]|[^\\\[\]]+", re.S)
 _FREE_SPACING = re.compile(r"\(\?[a-zA-Z]*x")
 
 # The negative look-aheads that Zod and Pydantic write, each with a pattern that allows no more than it does.
@@ -47,7 +48,10 @@ class _Group:
 
 def check_optional_runs(patterns: Iterable[str]) -> None:
     """A trial compilation does not show these, as an answer may reach them only after many tokens."""
-    if sum(map(_optional_pairs, patterns)) > MAX_OPTIONAL_RUN * (MAX_OPTIONAL_RUN + 1) // 2:
+    if (
+        sum(max(map(_optional_pairs, _readings(pattern))) for pattern in patterns)
+        > MAX_OPTIONAL_RUN * (MAX_OPTIONAL_RUN + 1) // 2
+    ):
         raise ValueError(
             f"The constraint is too complex: its patterns have over {MAX_OPTIONAL_RUN:,} optional parts in a row, or "
             "shorter runs that cost as much together. Write a count, as in a{0,5000}."
@@ -84,12 +88,26 @@ def _outermost_parts(pattern: str) -> Iterator[tuple[int, int]]:
             start = token.end()
 
 
+def _readings(pattern: str) -> Iterator[str]:
+    yield pattern
+    if _FREE_SPACING.search(pattern):  # the flag may hold for only a part
+        yield re.sub(r"(\\.)|#.*|\s", lambda match: match[1] or "", pattern)
+
+
+def _with_dots_for_classes(pattern: str) -> str:
+    """Classes can be nested in Rust's syntax."""
+    kept, depth = [], 0
+    for piece in _CLASS_PIECE.findall(pattern):
+        if not depth:
+            kept.append("." if piece[0] == "[" else piece)
+        depth = max(0, depth + (piece[0] == "[") - (piece == "]"))
+    return "".join(kept)
+
+
 def _optional_pairs(pattern: str) -> int:
     """How many pairs of parts have nothing between them that must match. A malformed pattern gets some number."""
-    if _FREE_SPACING.search(pattern):
-        pattern = re.sub(r"(\\.)|#.*|\s", lambda match: match[1] or "", pattern)
     pairs, groups = 0, [_Group()]
-    for token in _TOKEN.finditer(pattern + ")"):
+    for token in _TOKEN.finditer(_with_dots_for_classes(pattern) + ")"):
         kind, group = token.lastgroup, groups[-1]
         if kind == "optional":
             group.last = group.last or 1

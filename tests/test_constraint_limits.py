@@ -70,7 +70,9 @@ def test_one_child_serves_many_constraints_and_is_replaced_if_it_dies(compiler):
     assert not compiler.compile(QUICK).start.is_error()
 
 
-@pytest.mark.parametrize("part", ["a?", "[a-z]*?", "(a|b|)", r"\p{L}{0,2}", "(?:a?){2}", "(?x)a? #b\n", r"\x41?"])
+@pytest.mark.parametrize(
+    "part", ["a?", "[[a-z]&&[^x]]*?", "(a|b|)", r"\p{L}{0,2}", "(?:a?){2}", "(?x)a? #b\n", r"\x41?"]
+)
 def test_a_long_run_of_optional_parts_is_refused_wherever_an_answer_would_meet_it(compiler, part):
     pattern = "x{300}" + part * 3000
     for form in ({"regex": pattern}, {"json": {"pattern": pattern}}, {"json": {"patternProperties": {pattern: {}}}}):
