@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from grpc import StatusCode
 
 from hybridlm import CompletionOutput
+from hybridlm.inputs.budget import Budget
 from hybridlm.job import Job
 from serving.deltas import join_deltas
 from serving.server.errors import Refusal
@@ -27,6 +28,8 @@ class Call[J: Job]:
         self.aborted_early: set[str] = set()
         self.num_unfinished = len(request_ids)
         self.abandoned = False
+        self.budget = Budget()
+        """For building the requests, in the lane that the call is in."""
         self._abort = abort
         self._unread: deque[Update] = deque()
         self._unread_bytes = 0

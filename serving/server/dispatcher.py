@@ -4,28 +4,27 @@ Everything here runs on the event loop, except where a method says otherwise.
 """
 
 import asyncio
-import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
+from hybridlm.inputs.budget import Budget, Cancelled, OverBudget
 from hybridlm.job import Job
 from hybridlm.request_factory import RequestFactory
 from hybridlm.startup import EngineParts
 from serving.server.call import Call
 from serving.server.engine_thread import Deliveries, EngineThread
 from serving.server.errors import Refusal, invalid
+from serving.server.lanes import Lane, Lanes
 from serving.server.metrics import RequestMetrics
 from serving.server.settings import Settings
 
 _MAX_ID_LENGTH = 256
-_LIGHT_MESSAGE_BYTES = 32 << 10
 
 
 class Submission[J: Job](NamedTuple):
@@ -34,7 +33,10 @@ class Submission[J: Job](NamedTuple):
     num_sequences: int
     """The room that it takes in the queue."""
     build: Callable[[RequestFactory, str], J]
-    """Takes the request id. It runs on a tokenizing thread, and raises ValueError for bad input."""
+    """Takes the request id. It runs on a tokenizing thread, and raises ValueError for bad input.
+
+    It is called again, on another thread, if it was interrupted for being costly.
+    """
 
 
 class Dispatcher:
@@ -46,8 +48,7 @@ class Dispatcher:
         self._num_sequences = 0
         self._draining = False
         self._closed: asyncio.Future[Refusal] = self._event_loop.create_future()
-        self._light_work = ThreadPoolExecutor(2, "tokenize")
-        self._heavy_work = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 2)), "tokenize-heavy")
+        self._lanes = Lanes()
 
     @property
     def parts(self) -> EngineParts:
@@ -87,15 +88,14 @@ class Dispatcher:
         self._num_sequences += num_sequences
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
-            heavy = slow_to_build or message_bytes > _LIGHT_MESSAGE_BYTES
-            threads = self._heavy_work if heavy else self._light_work
-            build = partial(_build, self.parts.factory, submissions, call)
-            call.requests = await self._unless_closed(self._event_loop.run_in_executor(threads, build))
+            lane = self._lanes.first(message_bytes, slow_to_build=slow_to_build)
+            call.requests = await self._build_in_lanes(submissions, call, lane)
             self.engine.submit(call.requests, call.receive, arrived_at)
             self.abort(call.aborted_early)
             yield call
         finally:
             call.abandoned = True
+            call.budget.cancel()
             self._num_sequences -= num_sequences
             for request_id in call.request_ids:
                 del self._open[request_id]
@@ -110,6 +110,14 @@ class Dispatcher:
                 "(max_num_seqs and max_num_queued_seqs). Split it, or lower n."
             )
 
+    def check_room(self, num_sequences: int = 1) -> None:
+        """Refuse a call that the queue cannot take now."""
+        if self._num_sequences and not self._draining and self._num_sequences + num_sequences > self._capacity:
+            raise Refusal(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"The queue is full: {self._num_sequences} of {self._capacity} sequences are open. Try again later.",
+            )
+
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in self._open.keys() & request_ids:
             call, index = self._open[request_id]
@@ -117,6 +125,7 @@ class Dispatcher:
                 self.engine.abort([call.requests[index]])
             else:
                 call.aborted_early.add(request_id)
+                _stop_building_if_aborted(call)
 
     async def between_steps[Result](self, function: Callable[[], Result]) -> Result:
         return await self._unless_closed(asyncio.wrap_future(self.engine.call(function)))
@@ -132,8 +141,22 @@ class Dispatcher:
         self._closed.set_result(failure)
         for call, _ in self._open.values():
             call.fail(failure)
-        for threads in (self._light_work, self._heavy_work):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._lanes.shut_down()
+
+    async def _build_in_lanes[J: Job](self, submissions: Sequence[Submission[J]], call: Call[J], lane: Lane) -> list[J]:
+        """The cost shows only as the work goes on. A call that outgrows its lane goes on in a slower one."""
+        built: list[J] = []
+        while True:
+            call.budget = Budget(lane.seconds)
+            _stop_building_if_aborted(call)
+            build = partial(_build_rest, self.parts.factory.within(call.budget), submissions, call, built)
+            try:
+                await self._unless_closed(self._event_loop.run_in_executor(lane.threads, build))
+                return built
+            except OverBudget as excess:
+                lane = self._lanes.allowing(excess.seconds)
+            except Cancelled:
+                raise Refusal(StatusCode.ABORTED, "The request was aborted while it was being prepared.") from None
 
     def _deliver(self, deliveries: Deliveries) -> None:
         """Runs on the engine's thread."""
@@ -153,11 +176,7 @@ class Dispatcher:
             raise invalid("Two requests of the group have the same request_id.")
         for request_id in self._open.keys() & request_ids:
             raise Refusal(StatusCode.ALREADY_EXISTS, f"The request_id {request_id!r} belongs to an open request.")
-        if self._num_sequences + num_sequences > self._capacity:
-            raise Refusal(
-                StatusCode.RESOURCE_EXHAUSTED,
-                f"The queue is full: {self._num_sequences} of {self._capacity} sequences are open. Try again later.",
-            )
+        self.check_room(num_sequences)
 
     async def _unless_closed[Result](self, work: asyncio.Future[Result]) -> Result:
         try:
@@ -170,16 +189,21 @@ class Dispatcher:
         return work.result()
 
 
-def _build[J: Job](factory: RequestFactory, submissions: Sequence[Submission[J]], call: Call[J]) -> list[J]:
-    requests = []
-    for index, (submission, request_id) in enumerate(zip(submissions, call.request_ids, strict=True)):
+def _stop_building_if_aborted(call: Call[Any]) -> None:
+    if len(call.aborted_early) == len(call.request_ids):
+        call.budget.cancel()
+
+
+def _build_rest[J: Job](
+    factory: RequestFactory, submissions: Sequence[Submission[J]], call: Call[J], built: list[J]
+) -> None:
+    for index in range(len(built), len(submissions)):
         if call.abandoned:
             break
         try:
-            requests.append(submission.build(factory, request_id))
+            built.append(submissions[index].build(factory, call.request_ids[index]))
         except ValueError as error:
             raise invalid(f"Prompt {index}: {error}" if len(submissions) > 1 else str(error)) from None
-    return requests
 
 
 def _hand_out(deliveries: Deliveries) -> None:

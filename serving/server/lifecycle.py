@@ -71,13 +71,13 @@ class Server:
 
     async def _listen(self) -> None:
         settings = self._settings
-        server = new_server(settings, key_gate(settings.api_key), self._metrics)
+        server = new_server(settings, key_gate(settings.api_key), self._dispatcher, self._metrics)
         add_EngineServicer_to_server(EngineService(self._dispatcher, settings.served_model_name, self._options), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         port = listen(server, settings)
         self._listeners.append(server)
         if settings.http_port is not None:
-            self._listeners.append(new_server(settings, self._gateway.admits, self._metrics))
+            self._listeners.append(new_server(settings, self._gateway.admits, self._dispatcher, self._metrics))
             self._gateway.engine_port = self._listeners[-1].add_insecure_port("127.0.0.1:0")
         self._add_vllm_service()
         names = [*self._service_names[1:], health.SERVICE_NAME, reflection.SERVICE_NAME]

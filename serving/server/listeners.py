@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 from grpc.aio import ServicerContext
 
+from serving.server.dispatcher import Dispatcher
 from serving.server.errors import Refusal, invalid
 from serving.server.metrics import RequestMetrics
 from serving.server.parsing import parse
@@ -16,6 +17,7 @@ type Gate = Callable[[ServicerContext], bool]
 """Whether the caller may use the engine."""
 
 _OPEN_TO_ALL = ("/grpc.health.", "/grpc.reflection.")  # Kubernetes probes can send no key
+_QUEUED = ("/Generate", "/GenerateGroup", "/Score")
 
 
 def key_gate(api_key: str | None) -> Gate:
@@ -26,7 +28,7 @@ def key_gate(api_key: str | None) -> Gate:
     return has_key if api_key else lambda context: True
 
 
-def new_server(settings: Settings, gate: Gate, metrics: RequestMetrics) -> grpc.aio.Server:
+def new_server(settings: Settings, gate: Gate, dispatcher: Dispatcher, metrics: RequestMetrics) -> grpc.aio.Server:
     options = {
         "grpc.max_receive_message_length": settings.max_message_bytes,
         "grpc.so_reuseport": 0,  # or a second server on the port would silently take half of the connections
@@ -36,11 +38,13 @@ def new_server(settings: Settings, gate: Gate, metrics: RequestMetrics) -> grpc.
         # Lets clients do the same. By default gRPC drops one that pings more often than every five minutes.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 1000,
-        # A burst waits for the event loop to take it up, and gets our answer. By default gRPC cancels some past 1,000.
+        # A burst waits for the event loop to take it up, and gets our answer. By default gRPC cancels some past 1,000,
+        # and all that have waited for 30 s, with no cause and unknown to us.
         "grpc.server.max_pending_requests": 1 << 14,
         "grpc.server.max_pending_requests_hard_limit": 1 << 15,
+        "grpc.server_max_unrequested_time_in_server": 24 * 3600,
     }
-    return grpc.aio.server(interceptors=[_Guard(gate, metrics)], options=list(options.items()))
+    return grpc.aio.server(interceptors=[_Guard(gate, dispatcher, metrics)], options=list(options.items()))
 
 
 def listen(server: grpc.aio.Server, settings: Settings) -> int:
@@ -53,10 +57,11 @@ def listen(server: grpc.aio.Server, settings: Settings) -> int:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    """Wraps each handler of the two services. A caller is checked before its message is read."""
+    """Wraps each handler of the two services. The key and the queue are checked before a message is read."""
 
-    def __init__(self, gate: Gate, metrics: RequestMetrics) -> None:
+    def __init__(self, gate: Gate, dispatcher: Dispatcher, metrics: RequestMetrics) -> None:
         self._gate = gate
+        self._dispatcher = dispatcher
         self._metrics = metrics
 
     async def intercept_service(
@@ -83,6 +88,8 @@ class _Guard(grpc.aio.ServerInterceptor):
     async def _handle(self, handler: Any, method: str, context: ServicerContext) -> Any:
         if not self._gate(context):
             raise Refusal(grpc.StatusCode.UNAUTHENTICATED, "Send the API key as `authorization: Bearer KEY`.")
+        if method.endswith(_QUEUED):
+            self._dispatcher.check_room()
         if not isinstance(raw := await context.read(), bytes):
             raise invalid("The call has no message.")
         request = await parse(raw, handler.request_deserializer)

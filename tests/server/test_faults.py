@@ -100,6 +100,23 @@ def test_a_full_queue_refuses_until_there_is_room(server):
     assert answer(server) == "white"
 
 
+def test_a_burst_is_refused_unread_and_counted(server):
+    name = "hybridlm:calls_refused_total RESOURCE_EXHAUSTED"
+    before = server.metrics().get(name, 0)
+    with server.holding("tokenizing") as reached:
+        full = server.engine.Generate(pb.GenerateRequest(text="HOLD", sampling_params={"n": 256}))
+        reached()
+        methods = [("hybridlm.v1.Engine", method) for method in ("Generate", "GenerateGroup", "Score")]
+        # No message is sent, so a server that read one first would answer INVALID_ARGUMENT.
+        calls = [
+            server.channel.stream_stream(f"/{service}/{method}")(iter(()))
+            for service, method in [*methods, ("vllm.grpc.engine.VllmEngine", "Generate")] * 25
+        ]
+        assert {call.code().name for call in calls} == {"RESOURCE_EXHAUSTED"}
+        full.cancel()
+    assert server.metrics()[name] - before == 100
+
+
 def test_a_message_past_the_limit_is_refused(server):
     with status("RESOURCE_EXHAUSTED", "8000000"):
         list(server.engine.Generate(pb.GenerateRequest(text="a" * 8_000_000)))
