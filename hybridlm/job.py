@@ -21,6 +21,7 @@ class Job:
         self.has_results = False
         self._private = not share_prefixes
         self._cache_keys = cache_keys(prompt.token_ids, prompt.images)
+        self._key_array = np.array(self._cache_keys, np.int64)
         self._computed = np.zeros(len(prompt.token_ids), bool)
 
     @property
@@ -36,7 +37,8 @@ class Job:
         """For the prompt, and any tokens that follow it."""
         prompt = self.prompt
         return Sequence(
-            tokens=[*self._cache_keys, *more_tokens],
+            tokens=[*self._cache_keys, *more_tokens] if more_tokens else self._cache_keys,
+            prompt_keys=self._key_array,
             computed=self._computed,
             checkpoints=prompt.checkpoints,
             boundary=prompt.boundary,
@@ -58,3 +60,6 @@ class Strand:
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.job.num_unfinished -= 1
+
+    def release(self) -> None:
+        """The scheduler has let go of the sequence."""

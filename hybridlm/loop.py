@@ -234,6 +234,7 @@ class Loop:
         answered = strand.finish_reason in ("stop", "length") and strand.sequence.draws
         self.scheduler.remove(strand.sequence, answered=answered)
         del self._strands[strand.sequence]
+        strand.release()
         self._constrained.discard(strand.sequence)
         self._report(strand.job)
 

@@ -106,7 +106,7 @@ class Request(Job):
 
     @property
     def num_generated(self) -> int:
-        return sum(len(each.sequence.tokens) - len(self.prompt.token_ids) for each in self.completions)
+        return sum(each.num_generated for each in self.completions)
 
     @property
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
@@ -151,6 +151,10 @@ class Completion(Strand):
                 include_stop_str_in_output=params.include_stop_str_in_output,
             )
 
+    @property
+    def num_generated(self) -> int:
+        return len(self.sequence.tokens) - self._prompt_length
+
     def allowed_tokens(self) -> NDArray[np.uint32]:
         """The mask for the next token of a completion that has a constraint."""
         assert self.constraint is not None
@@ -183,10 +187,10 @@ class Completion(Strand):
         self._detokenized = len(tokens)
 
         is_end_token = token in self._end_token_ids if constraint is None else constraint.ends_with(token)
-        shows_end_token = params.include_stop_str_in_output and constraint is None
-        if self._detokenizer is not None and (shows_end_token or not is_end_token):
+        shown = not is_end_token or (params.include_stop_str_in_output and constraint is None)
+        if self._detokenizer is not None:
             may_stop = len(tokens) - self._prompt_length > params.min_tokens
-            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop)
+            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop, shown=shown)
         if is_end_token and token in self.job.token_rules.stop_token_ids:
             self._stop_reason = token
         if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
@@ -200,6 +204,11 @@ class Completion(Strand):
         if self._detokenizer is not None:
             self._detokenize(len(self.sequence.tokens))
             self._detokenizer.finish()
+
+    def release(self) -> None:
+        """Keep only the answer, as the request may wait for thousands of other completions."""
+        self.sequence.tokens = self.sequence.tokens[self._prompt_length :]
+        self._prompt_length, self._detokenized = 0, len(self.sequence.tokens)
 
     def _detokenize(self, length: int) -> None:
         if self._detokenizer is not None and self._detokenized < length:

@@ -9,6 +9,9 @@ from hybridlm.structured_outputs import StructuredOutputsParams
 from hybridlm.validation import boolean, integer, number, unsupported
 
 MAX_COMPLETIONS = 4096
+# Each stop string is looked for at each token, on the thread that all requests wait for.
+MAX_STOP_STRINGS = 1024
+MAX_STOP_CHARACTERS = 1 << 20
 
 
 @dataclass(kw_only=True)
@@ -66,6 +69,10 @@ class SamplingParams:
         self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"stop must hold non-empty strings, got {reprlib.repr(self.stop)}.")
+        if len(self.stop) > MAX_STOP_STRINGS or sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            raise ValueError(
+                f"stop may hold {MAX_STOP_STRINGS:,} strings and {MAX_STOP_CHARACTERS:,} characters at most."
+            )
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)

@@ -1,7 +1,7 @@
 """Records tests/data/transformers_released.npz. Run it as `python -m tests.record_transformers_released`, with torch.
 
-For each question it holds the prompt, transformers' greedy answer in float32, and the log-probabilities of the likeliest
-tokens at each step. For the first it holds those of the prompt's own tokens too.
+For each question it holds the prompt, transformers' greedy answer in float32, and the log-probabilities of the
+likeliest tokens at each step. For the first it holds those of the prompt's own tokens too.
 """
 
 from pathlib import Path

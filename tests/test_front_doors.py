@@ -147,6 +147,7 @@ def test_special_tokens_are_skipped_unless_asked_for(llm):
         ("<|im_start|>", {}, "", 1),
         ("<|im_start|>", {"include_stop_str_in_output": True, "min_tokens": 2}, "<|im_start|>", 3),
         ("<|im_start|>", {"skip_special_tokens": False, "min_tokens": 1}, "<|im_start|>", 2),
+        ("<|im_end|>", {}, "", 1),
         ("<|im_end|>", {"ignore_eos": True}, "", 1),
         ("<|im_end|>", {"include_stop_str_in_output": True}, "<|im_end|>", 1),
     ],

@@ -17,7 +17,7 @@ class Placement:
 
     def lay_path(self, sequence: Sequence) -> None:
         """Put a sequence's tokens in the tree, with a node that ends at each checkpoint known in advance."""
-        tokens = np.array(sequence.tokens[:-1], np.int64)
+        tokens = sequence.keys()[:-1]
         if sequence.private:
             sequence.leaf, sequence.boundary_node = self._cache.forest.root(sequence).extend(tokens), None
             return

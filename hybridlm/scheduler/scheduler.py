@@ -194,6 +194,7 @@ class Scheduler:
             if self.cache.pages_to_pin(sequence.leaf) + 1 + headroom > self.cache.num_available_pages:
                 break
             pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
+            sequence.tokens = sequence.tokens.copy()
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
             self._running[sequence.seat] = None
             self.images.hold(sequence.seat, images)

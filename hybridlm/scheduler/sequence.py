@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridlm.cache import ZERO_SLOT, Node
+from hybridlm.cache.allocators import Keys
 from hybridlm.cache.image_embeddings import Embedding
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.scheduler.image_layout import rotary_shift
@@ -46,7 +47,7 @@ class Query:
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
-    """The prompt's cache keys, then the output so far."""
+    """The prompt's cache keys, then the output so far. Sequences may share the list until they get a seat."""
     max_length: int
     computed: NDArray[np.bool_]
     """Per prompt token, whether it was run through the model for this request. A request's completions share it."""
@@ -60,6 +61,8 @@ class Sequence:
     images: tuple[ImageSpan, ...] = ()
     queries: list[Query] = field(default_factory=list)
     """For consecutive positions, up to the last whose logits draw no token."""
+    prompt_keys: Keys = field(default_factory=lambda: np.empty(0, np.int64))
+    """Its first tokens as an array that it shares with its siblings, so that not each converts a long prompt."""
     draws: bool = True
     """False in a sequence that only scores, and ends with its prefill."""
     seat: "Seat | None" = None
@@ -77,6 +80,9 @@ class Sequence:
     def __post_init__(self) -> None:
         self.first_query = len(self.tokens) - self.draws - len(self.queries)
         self.rotary_shift = rotary_shift(self.images)
+
+    def keys(self) -> Keys:
+        return np.concatenate([self.prompt_keys, np.array(self.tokens[len(self.prompt_keys) :], np.int64)])
 
     def open_queries(self, start: int, end: int) -> Iterator[tuple[int, Query]]:
         """With their positions, from `start` up to `end`."""

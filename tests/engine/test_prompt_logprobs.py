@@ -27,11 +27,11 @@ def family(request):
     return request.param
 
 
-def assert_right(family, result, top, start=1, length=len(IDS)):
+def assert_right(family, result, top, start=1, length=None):
     """For the entries before `length`, up to where the prompt is IDS."""
     entries = result.prompt_logprobs
     assert len(entries) == len(result.prompt_token_ids) and entries[:start] == [None] * start
-    for position in range(start, length):
+    for position in range(start, length or len(IDS)):
         expected, token = RECORDED[f"{family}.prompt_logprobs"][position - 1], result.prompt_token_ids[position]
         entry = entries[position]
         assert next(iter(entry)) == token and len(entry) == top + (entry[token].rank > top)

@@ -145,19 +145,19 @@ def test_a_seed_of_minus_one_is_no_seed(llm):
     assert first.outputs[0].token_ids != second.outputs[0].token_ids
 
 
-@pytest.mark.parametrize("pages", [2048, 54], ids=["ample", "preempted"])
+@pytest.mark.parametrize("pages", [2048, 60], ids=["ample", "preempted"])
 def test_only_allowed_tokens_are_drawn_whatever_their_bias(make_llm, pages):
     llm, allowed = make_llm(max_model_len=40, kv_cache_tokens=pages), [200, 3, 17]
     settings = [
-        greedy(20, allowed_token_ids=allowed, logit_bias={5: 1e38}),
-        greedy(20, allowed_token_ids=allowed, temperature=50, logit_bias=dict.fromkeys(allowed, -1e38)),
-        greedy(20),
+        greedy(30, allowed_token_ids=allowed, logit_bias={5: 1e38}),
+        greedy(30, allowed_token_ids=allowed, temperature=50, logit_bias=dict.fromkeys(allowed, -1e38)),
+        greedy(30),
     ]
     best, random, free = (result.outputs[0] for result in generate(llm, [tokens(9, 1)] * 3, settings))
     assert best.token_ids == [allowed[index] for index in logprob_table(best)[:, allowed].argmax(axis=1)]
     assert set(random.token_ids) == set(allowed)
     assert set(free.token_ids) - set(allowed)
-    assert (llm.stats().preemptions > 0) == (pages == 54)
+    assert (llm.stats().preemptions > 0) == (pages == 60)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +168,8 @@ def test_only_allowed_tokens_are_drawn_whatever_their_bias(make_llm, pages):
         ({"allowed_token_ids": [CONFIG_EOS], "min_tokens": 1}, "min_tokens cannot be met"),
         ({"prompt_logprobs": 257}, "prompt_logprobs=257 is above"),
         ({"prompt_logprob_start": 3}, "needs prompt_logprobs"),
+        ({"stop": ["a"] * 1025}, "stop may hold 1,024 strings"),
+        ({"stop": "a" * (1 << 20) + "b"}, "1,048,576 characters"),
         ({"guided_decoding": object()}, "Use structured_outputs"),
     ],
 )
@@ -191,3 +193,13 @@ def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
     params.stop_token_ids.pop()  # a change is seen by later requests, and by no earlier one
     later = factory.from_prompt({"prompt_token_ids": [1]}, params)
     assert [len(request.params.stop_token_ids) for request in (requests[0], later)] == [49_000, 48_999]
+
+
+def test_only_running_completions_have_a_copy_of_the_prompt(llm):
+    request = llm._factory.from_prompt({"prompt_token_ids": tokens(300, 1)}, greedy(2, n=60, logprobs=None))
+    llm._loop.submit([request])
+    while not request.finished:
+        lists = {id(each.sequence.tokens) for each in request.completions if len(each.sequence.tokens) >= 300}
+        assert len(lists) <= 1 + llm.stats().running_sequences
+        llm._loop.step()
+    assert [len(output.token_ids) for output in request.output().outputs] == [2] * 60

@@ -68,7 +68,7 @@ def test_prompts_that_are_queued_together_share_however_little_they_have_in_comm
 
 def test_a_prompt_resumes_inside_an_answer(make):
     llm = make()
-    later = continuation(generate(llm, [tokens(30, 1)], greedy(9))[0])[:34] + [7, 8]
+    later = [*continuation(generate(llm, [tokens(30, 1)], greedy(9))[0])[:34], 7, 8]
     (warm,) = generate(llm, [later], PARAMS)
     (cold,) = generate(llm, [prompt(later, cache_salt="another")], PARAMS)
     assert cached([warm, cold]) == [34, 0]
