@@ -1,0 +1,1 @@
+"""`python -m benchmarks.parity MODEL` checks a model's weights in this engine against transformers."""
