@@ -46,6 +46,8 @@ class GrammarTrials:
 
         `spend` is told of the child's processor seconds as they pass, and may end the trial by raising.
         """
+        if not hasattr(signal, "SIGPROF"):  # Windows, where the docs say that no limit holds
+            return write_source(form)
         child = self._take_child()
         try:
             source, refusal = child.ask(form, spend)

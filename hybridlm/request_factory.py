@@ -40,11 +40,14 @@ class RequestFactory:
         factory._budget = budget
         return factory
 
-    def from_prompt(self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None) -> Request:
+    def from_prompt(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None, *, seed: int | None = None
+    ) -> Request:
+        """`seed` takes the place of the one in `params`, so that prompts with a seed each can share that object."""
         params = self._rules.checked(params)
         tokenized = self._encoder.encode(prompt, self._budget)
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-        return self._build(request_id, text, tokenized, params)
+        return self._build(request_id, text, tokenized, params, seed)
 
     def from_chat(
         self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **template_options: Any
@@ -66,11 +69,17 @@ class RequestFactory:
         return self._build_score(request_id, prompt, candidates)
 
     def _build(
-        self, request_id: str | None, text: str | None, prompt: TokenizedPrompt, params: SamplingParams
+        self,
+        request_id: str | None,
+        text: str | None,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        seed: int | None = None,
     ) -> Request:
         form = params.structured_outputs
         grammar = None if form is None else self._grammars.compile(form, self._budget)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        if seed is None:
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         return Request(self._id(request_id), text, prompt, params, seed, self._rules, grammar)
 
     def _build_score(self, request_id: str | None, prompt: TokenizedPrompt, candidates: Any) -> ScoreRequest:

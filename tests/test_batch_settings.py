@@ -292,12 +292,9 @@ def test_a_row_too_large_to_hold_is_an_error_row(job):
     assert job.run() == 1 and "8,400,000 prompt log-probabilities" in job.rows()[1]["error"]["message"]
 
 
-def test_a_lines_prompts_share_its_lists(engine, monkeypatch):
-    handed = []
-    build = engine.factory.from_prompt
-    monkeypatch.setattr(engine.factory, "from_prompt", lambda *given: handed.append(given[1]) or build(*given))
-    line = completion("a", ["a", "b", "c"], stop_token_ids=[5], allowed_token_ids=[6], logit_bias={7: 1})
-    RequestBuilder(engine.factory, {}, 0, minus_one_is_a_seed=False).build(read(line), "a")
-    assert len({params.seed for params in handed}) == 3
-    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        assert len({id(getattr(params, name)) for params in handed}) == 1
+def test_a_lines_prompts_share_its_lists_and_not_their_seed(job, engine):
+    line = completion("a", ["Product:"] * 3, temperature=3, max_tokens=4, stop_token_ids=[5], logit_bias={7: 1})
+    requests = RequestBuilder(engine.factory, {}, 0, minus_one_is_a_seed=False).build(read(line), "a")
+    assert len({id(request.token_rules) for request in requests}) == 1
+    job.write([line])
+    assert job.run() == 0 and len({choice["text"] for choice in job.choices()["a"]}) == 3

@@ -1,9 +1,8 @@
 """Turns a body into the engine's requests."""
 
-import copy
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hybridlm import SamplingParams
@@ -25,13 +24,13 @@ class RequestBuilder:
     def build(self, body: Body, custom_id: str) -> list[Request]:
         params = self._params(body)
         if isinstance(body, Chat):
-            params = self._seeded(params, custom_id, 0)
+            params = replace(params, seed=self._seed(params, custom_id, 0))
             requests = [
                 self.factory.from_chat(body.messages, params, custom_id, tools=body.tools or None, **body.options)
             ]
         else:
             requests = [
-                self.factory.from_prompt(prompt, self._seeded(params, custom_id, index), custom_id)
+                self.factory.from_prompt(prompt, params, custom_id, seed=self._seed(params, custom_id, index))
                 for index, prompt in enumerate(body.prompts)
             ]
         count = sum(map(num_prompt_logprobs, requests)) * (1 if isinstance(body, Chat) else params.n)
@@ -49,13 +48,11 @@ class RequestBuilder:
             settings["seed"] %= 2**64
         return SamplingParams(**settings)
 
-    def _seeded(self, params: SamplingParams, custom_id: str, index: int) -> SamplingParams:
+    def _seed(self, params: SamplingParams, custom_id: str, index: int) -> int:
         """The engine would seed requests in their order of arrival, which a resume changes."""
         if params.seed is not None:
-            return params
-        seeded = copy.copy(params)  # a line's prompts share its lists, which can be long
-        seeded.seed = int.from_bytes(hashlib.sha256(f"{self.seed} {index} {custom_id}".encode()).digest()[:8])
-        return seeded
+            return params.seed
+        return int.from_bytes(hashlib.sha256(f"{self.seed} {index} {custom_id}".encode()).digest()[:8])
 
 
 def num_prompt_logprobs(request: Request) -> int:

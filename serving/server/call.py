@@ -50,6 +50,15 @@ class Call[J: Job]:
         self.num_unfinished -= update.finished
         self._news.set()
 
+    def end_unbuilt(self, num_completions: list[int]) -> None:
+        """All its requests were aborted while they were being built. `requests` stays empty."""
+        for index, count in enumerate(num_completions):
+            deltas = [CompletionOutput(each, "", [], 0.0, None, "abort", None) for each in range(count)]
+            self.receive(Update(index, deltas, True, 0))
+
+    def prompt_token_ids(self, index: int) -> list[int]:
+        return self.requests[index].prompt.token_ids if self.requests else []
+
     def fail(self, failure: Refusal) -> None:
         self._failure = failure
         self._news.set()

@@ -44,6 +44,7 @@ class Dispatcher:
         self._event_loop = asyncio.get_running_loop()
         self.engine = EngineThread(start, self._deliver, metrics)
         self._settings = settings
+        self._metrics = metrics
         self._open: dict[str, tuple[Call[Any], int]] = {}
         self._num_sequences = 0
         self._draining = False
@@ -89,9 +90,14 @@ class Dispatcher:
         self._open.update({request_id: (call, index) for index, request_id in enumerate(call.request_ids)})
         try:
             lane = self._lanes.first(message_bytes, slow_to_build=slow_to_build)
-            call.requests = await self._build_in_lanes(submissions, call, lane)
-            self.engine.submit(call.requests, call.receive, arrived_at)
-            self.abort(call.aborted_early)
+            try:
+                call.requests = await self._build_in_lanes(submissions, call, lane)
+            except Cancelled:
+                self._metrics.finished.labels(self._metrics.model, "abort").inc(num_sequences)
+                call.end_unbuilt([submission.num_sequences for submission in submissions])
+            else:
+                self.engine.submit(call.requests, call.receive, arrived_at)
+                self.abort(call.aborted_early)
             yield call
         finally:
             call.abandoned = True
@@ -155,8 +161,6 @@ class Dispatcher:
                 return built
             except OverBudget as excess:
                 lane = self._lanes.allowing(excess.seconds)
-            except Cancelled:
-                raise Refusal(StatusCode.ABORTED, "The request was aborted while it was being prepared.") from None
 
     def _deliver(self, deliveries: Deliveries) -> None:
         """Runs on the engine's thread."""

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
+from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from hybridlm.options import Options
@@ -18,7 +19,7 @@ from serving.server.engine_prompts import has_images, prompt_arguments
 from serving.server.engine_responses import delta_message, prompt_logprob_parts
 from serving.server.engine_scores import is_slow_to_build, score_response, score_submission
 from serving.server.engine_settings import CallSettings
-from serving.server.errors import invalid
+from serving.server.errors import Refusal, invalid
 from serving.server.fields import set_fields
 from serving.server.progress import Update
 from serving.settings_messages import settings_message
@@ -49,6 +50,8 @@ class EngineService(EngineServicer):
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
             async for _ in call.updates():
                 pass
+            if not call.requests:
+                raise Refusal(StatusCode.ABORTED, "The request was aborted while it was being prepared.")
             return await asyncio.to_thread(score_response, call.requests[0])
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
@@ -96,7 +99,7 @@ class EngineService(EngineServicer):
         async with self._dispatcher.open(submissions, size, slow_to_build=slow) as call:
 
             async def send(response: pb.GenerateResponse, update: Update) -> None:
-                prompt_ids = call.requests[update.index].prompt.token_ids
+                prompt_ids = call.prompt_token_ids(update.index)
                 response.request_id, response.prompt_index = call.request_ids[update.index], update.index
                 response.num_prompt_tokens, response.num_cached_tokens = len(prompt_ids), update.num_cached_tokens
                 if update.index in ids_due:
@@ -105,7 +108,7 @@ class EngineService(EngineServicer):
                 await context.write(response)
 
             async for update in call.updates():
-                if update.index in logprobs_due and (update.finished or any(each.token_ids for each in update.deltas)):
+                if update.index in logprobs_due and any(each.token_ids for each in update.deltas):
                     logprobs_due.remove(update.index)
                     unsent = prompt_logprob_parts(call.requests[update.index])
                     while (part := await asyncio.to_thread(next, unsent, None)) is not None:

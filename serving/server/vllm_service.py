@@ -55,7 +55,7 @@ class VllmService(VllmEngineServicer):
         so_far: dict[int, CompletionOutput] = {}
         slow = any(map(request.HasField, _IMAGE_FIELDS)) or request.sampling_params.HasField("constraint")
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
-            counts = {"prompt_tokens": len(call.requests[0].prompt.token_ids)}
+            counts = {"prompt_tokens": len(call.prompt_token_ids(0))}
             async for update in call.updates():
                 deltas = [
                     d if thought is None or d.index in so_far else thought.led_by_end_tag(d) for d in update.deltas

@@ -185,7 +185,7 @@ def test_every_listener_is_on_loopback(server):
 
 
 def test_a_gateway_that_dies_comes_back(server, client):
-    [gateway] = server.children()
+    [gateway] = [child for child in server.children() if "run_trials" not in "".join(child.cmdline())]
     gateway.kill()
     until(lambda: server.log.count("OpenAI's API is at") == 2)
     assert chat(client, LISTING + ASKED[2], **NO_THINKING).choices[0].message.content == "white"

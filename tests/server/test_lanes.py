@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import pytest
 from PIL import Image
 
 from hybridlm import SamplingParams, StructuredOutputsParams, grammar_trial
@@ -15,7 +14,6 @@ from hybridlm.inputs.images.photos import PhotoReader
 from hybridlm.request import RequestRules
 from hybridlm.request_factory import RequestFactory
 from serving.server.dispatcher import Dispatcher, Submission
-from serving.server.errors import Refusal
 from tests.inputs.support import demo_tokenizer
 from tests.inputs.test_images import PNG, png_header, settings_of
 from tests.photos import SLOT, image_prompt
@@ -61,6 +59,8 @@ class Bench:
             return Submission(request_id, 1, build)
 
         async with self.dispatcher.open(list(map(submission, prompts)), message_bytes, slow_to_build=slow) as call:
+            if not call.requests:
+                return [delta.finish_reason async for update in call.updates() for delta in update.deltas]
             return [request.prompt for request in call.requests]
 
     @asynccontextmanager
@@ -99,8 +99,7 @@ def test_an_abort_stops_the_decoding_too(monkeypatch):
         async with bench.beside([bench.call(HUGE, request_id="huge")]) as (task,):
             await happens(bench.decoding)
             bench.dispatcher.abort(["huge"])
-            with pytest.raises(Refusal, match="aborted while it was being prepared"):
-                await task
+            assert await task == ["abort"]
 
     asyncio.run(run())
 
