@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +18,7 @@ from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOut
 from hybridlm.prompt_scores import PromptScores
 from hybridlm.runner.row_settings import Sampling
 from hybridlm.sampling_params import SamplingParams
+from hybridlm.scheduler import Query
 from hybridlm.token_rules import TokenRules
 
 
@@ -67,7 +67,7 @@ class RequestRules:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self.max_logprobs:
                 raise ValueError(f"{name}={count} is above the option max_logprobs={self.max_logprobs}.")
-        allowed = params.allowed_token_ids
+        allowed = None if params.structured_outputs else params.allowed_token_ids  # there a stop token can be text
         if allowed and params.min_tokens and self.token_rules(params).end_token_ids.issuperset(allowed):
             raise ValueError("min_tokens cannot be met: each of allowed_token_ids ends the answer.")
         if params.stop and self.tokenizer is None:
@@ -99,8 +99,10 @@ class Request(Job):
         self.rules = rules
         self.token_rules = rules.token_rules(params)
         self.prompt_scores = None
+        self.open_queries: list[Query] = []
         if (top := params.prompt_logprobs) is not None:
             self.prompt_scores = PromptScores(prompt.token_ids, params.prompt_logprob_start, top, rules.token_text)
+            self.open_queries += self.prompt_scores.queries
         self.strands = self.completions = [Completion(self, index, seed, grammar) for index in range(params.n)]
         self.num_unfinished = params.n
 
@@ -127,7 +129,7 @@ class Completion(Strand):
     def __init__(self, request: Request, index: int, seed: int, grammar: Grammar | None) -> None:
         prompt, params, rules = request.prompt, request.params, request.rules
         max_length = min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
-        queries = request.prompt_scores.queries if request.prompt_scores else []
+        queries = request.open_queries
         super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1, queries=queries))
         high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
         end_token_ids = request.token_rules.end_token_ids
@@ -149,6 +151,7 @@ class Completion(Strand):
                 stop=params.stop or (),
                 skip_special_tokens=params.skip_special_tokens,
                 include_stop_str_in_output=params.include_stop_str_in_output,
+                after_text=True,
             )
 
     @property
@@ -167,9 +170,8 @@ class Completion(Strand):
         """Of the token that was just added to the sequence. `ranking` starts with the most likely token."""
         assert self.logprobs is not None
         token, others = self.sequence.tokens[-1], self.job.params.logprobs or 0
-        likeliest = list(islice(ranking, others + 1))
-        if token not in dict(likeliest[:others]):
-            del likeliest[others:]
+        likeliest = list(ranking)
+        likeliest = likeliest[: others + (token in dict(likeliest[:others]))]
         self.logprobs.append(ranked_entry(token, logprob, rank, likeliest, self.job.rules.token_text))
 
     def advance(self, token: int, logprob: float) -> None:

@@ -31,7 +31,9 @@ class ScoreRequest(Job):
         parents = {query for query, _ in children}
         deepest = {path[-1]: (path, c[:-1]) for path, c in zip(self._paths, candidates, strict=True)}
         self.strands = [
-            Strand(self.new_sequence(inputs, max_length=len(prompt.token_ids) + len(path), queries=path, draws=False))
+            Strand(
+                self.new_sequence(inputs, max_length=len(prompt.token_ids) + len(path), queries=[*path], draws=False)
+            )
             for query, (path, inputs) in deepest.items()
             if query not in parents
         ]

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 
+from hybridlm.detokenizer import token_text
 from hybridlm.inputs import load_tokenizer
 from hybridlm.inputs.images import ImageSettings
 from hybridlm.loop import Loop
@@ -63,7 +64,7 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
         max_model_len=limits.max_model_len,
         max_logprobs=options.max_logprobs,
         share_prefixes=options.enable_prefix_caching,
-        token_text=cache(lambda token: None if tokenizer is None else str(tokenizer.decode([token]))),
+        token_text=cache(lambda token: None if tokenizer is None else token_text(tokenizer, token)),
         images=found.settings if isinstance(found, Vision) else found,
         sampling_defaults=defaults,
     )

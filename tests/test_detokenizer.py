@@ -6,7 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridlm.detokenizer import Detokenizer, Vocabulary
+from hybridlm.detokenizer import Detokenizer, Vocabulary, token_text
+from hybridlm.inputs.text import TextEncoder
+from hybridlm.request import RequestRules
+from hybridlm.request_factory import RequestFactory
 from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
 
 
@@ -166,3 +169,18 @@ def test_a_vocabulary_with_word_starts_and_byte_fallback():
     feed(detokenizer, ids)
     detokenizer.finish()
     assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
+    demo_tokenizer()
+    from transformers import LlamaTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<0x0A>"]
+    tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
+    assert [token_text(tokenizer, token) for token in (4, 5, 6)] == ["a", " a", "\n"]
+    assert [TextEncoder(tokenizer, 9).encode_continuation(text) for text in ("a", " a")] == [[4], [5]]
+
+    rules = RequestRules(tokenizer, len(pieces), frozenset(), 9, 0, True, str)
+    request = RequestFactory(rules, None, 0, find_boundary=False).from_prompt("a", None)
+    request.completions[0].sequence.tokens = [*request.prompt.token_ids, 5, 5]
+    assert request.output().outputs[0].text == " a a"

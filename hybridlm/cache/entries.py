@@ -76,8 +76,13 @@ def put_back(
 ) -> bool:
     """Add the state after `tokens`, evicting as needed. False if the device has no room for its pages.
 
-    `pages_between` is asked only for the pages that neither tier has.
+    `pages_between` is asked only for the pages that neither tier has. With no state to restore, as many pages as
+    have room are added.
     """
+    if cache.stateless and len(tokens) > (room := cache.num_available_pages):
+        if room:
+            put_back(cache, label, tokens[:room], state, pages_between)
+        return False
     node = cache.forest.root(label.salt).extend(tokens)
     cache.register(node)
     if cache.pages_to_pin(node) > cache.num_available_pages:

@@ -69,6 +69,10 @@ class PrefixCache:
         path = leaf.path()
         for node in path:
             self._pin(node)
+        if self.stateless and (on_host := [node for node in path if node.resumes_from_host]):
+            self._offer_to_host(
+                on_host[-1]
+            )  # or the evictions below could push these pages out with the rest of a branch
         for node in path:
             if node.pages is None:
                 node.set_pages(self.take_pages(len(node.tokens)))
@@ -114,9 +118,8 @@ class PrefixCache:
         while self.pages.num_free < count:
             victim, _ = self._evictable.pop()
             self._evict_snapshot(victim)
-            if self.stateless:  # the host keeps pages for the sake of a state, so these get an empty one
-                victim.reason = Reason.FORK  # any of them is as likely a place to resume as another
-                self.host.take_state(victim, Block("slot", 1, {}))
+            if self.stateless:
+                self._offer_to_host(victim)
             self.host.take_pages(victim)
             self._free_pages(victim)
             self.forest.prune(victim)
@@ -221,6 +224,11 @@ class PrefixCache:
         else:
             gives_hits = self.slot_at(node) is not None and (node.marked or not node.superseded)
             self._evictable.set(node, (node.waiting > 0, gives_hits and node.marked, gives_hits, node.last_used))
+
+    def _offer_to_host(self, node: Node) -> None:
+        """For a stateless node. The host keeps pages for the sake of a state, so it gets an empty one."""
+        node.reason = Reason.FORK  # any node is as likely a place to resume as another
+        self.host.take_state(node, Block("slot", 1, {}))
 
     def _evict_snapshot(self, node: Node) -> None:
         if node.snapshot is not None:

@@ -78,8 +78,9 @@ class StateRanking:
 
 
 def _needed(node: Node) -> int:
-    """The tokens that the state spares a queued sequence."""
-    return tokens_saved(node) if node.waiting and not node.superseded else 0
+    """The tokens that the state spares a queued sequence, or one that has a seat and has yet to load it."""
+    is_awaited = node.waiting or (node.pins and node.host_state is not None and not node.written)
+    return tokens_saved(node) if is_awaited and not node.superseded else 0
 
 
 def supersede(boundary: Node, tokens: list[int]) -> list[Node]:

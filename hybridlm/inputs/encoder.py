@@ -121,7 +121,7 @@ class PromptEncoder:
         if isinstance(candidate, str):
             _, encoder = self._require_tokenizer()
             text, _ = self._marker.strip(candidate)
-            token_ids = encoder.encode(text, add_special_tokens=False).token_ids if text else []
+            token_ids = encoder.encode_continuation(text) if text else []
         else:
             token_ids = read_token_ids(
                 candidate, max_tokens=self._max_tokens, spare=0, name="a candidate that is not text"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from hybridlm.inputs.byte_level import is_byte_level
 from hybridlm.inputs.errors import too_long
 from hybridlm.inputs.length import LengthGuard
 from hybridlm.inputs.tokenizer import Tokenizer
@@ -46,6 +47,14 @@ class TextEncoder:
         if len(encoding) > self.max_tokens:
             raise too_long(self.max_tokens, len(encoding))
         return EncodedText(text, encoding.ids, encoding, self._composes)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids to follow others. SentencePiece's kind of tokenizer would put a space before a text that stands alone."""
+        token_ids = self.encode(text, add_special_tokens=False).token_ids
+        if is_byte_level(self._tokenizer):
+            return token_ids
+        before, joined = (self._tokenize(each, False).ids for each in ("\n", f"\n{text}"))
+        return joined[len(before) :] if joined[: len(before)] == before else token_ids
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> Any:
         # The back end keeps the truncation and padding of its last caller. Going through the tokenizer resets them.

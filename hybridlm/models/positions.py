@@ -9,8 +9,8 @@ from hybridlm.models.settings import Settings
 from hybridlm.validation import number
 
 _SINGLE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_SECTIONS = ("rope_parameters", "rope_scaling")
-ROTARY_KEYS = (*_SINGLE_KEYS, *_SECTIONS)
+ROTARY_SECTIONS = ("rope_parameters", "rope_scaling")
+ROTARY_KEYS = (*_SINGLE_KEYS, *ROTARY_SECTIONS)
 
 
 class Positions(NamedTuple):
@@ -24,7 +24,7 @@ class Positions(NamedTuple):
 def rotary_parameters(settings: Settings) -> dict[str, Any]:
     """As transformers 5 writes `rope_parameters`. Older files have `rope_scaling`, `type` and keys at the top level."""
     merged = {key: settings.get(key) for key in _SINGLE_KEYS if key in settings}
-    for key in _SECTIONS:
+    for key in ROTARY_SECTIONS:
         section: Mapping[str, Any] = settings.section(key)
         kind = section.get("rope_type") or section.get("type")
         merged |= {name: value for name, value in section.items() if name not in ("rope_type", "type")}

@@ -104,7 +104,7 @@ class Scheduler:
         sequence = seat.sequence
         if answered := all(query.answered for query in sequence.queries):
             _verify(sequence.leaf)
-            sequence.queries = []
+            sequence.queries.clear()
         return answered
 
     def reject(self, seats: list[Seat]) -> list[Sequence]:

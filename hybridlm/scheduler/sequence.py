@@ -1,6 +1,7 @@
 """What the scheduler knows of one completion, or of one path through the candidates of a scoring call."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
@@ -60,7 +61,10 @@ class Sequence:
     """Shares nothing and leaves nothing in the cache."""
     images: tuple[ImageSpan, ...] = ()
     queries: list[Query] = field(default_factory=list)
-    """For consecutive positions, up to the last whose logits draw no token."""
+    """For consecutive positions, up to the last whose logits draw no token.
+
+    Siblings share the list, and it is emptied once all are answered.
+    """
     prompt_keys: Keys = field(default_factory=lambda: np.empty(0, np.int64))
     """Its first tokens as an array that it shares with its siblings, so that not each converts a long prompt."""
     draws: bool = True
@@ -93,10 +97,11 @@ class Sequence:
 
     def within_reach(self, nodes: list[Node]) -> list[Node]:
         """Those of a path to whose states it may skip: a hit gives no logits for the tokens that it covers."""
-        start = 0 if self.seat is None else self.seat.position
-        for position, _ in self.open_queries(start, len(self.tokens)):
-            return [node for node in nodes if node.end <= position]
-        return nodes
+        # Queries are planned in order. One that opens again is found by `accept_scores`, and the sequence starts over.
+        num_planned = bisect_left(self.queries, True, key=lambda query: not query.planned)
+        if num_planned == len(self.queries):
+            return nodes
+        return [node for node in nodes if node.end <= self.first_query + num_planned]
 
 
 @dataclass(eq=False, slots=True)

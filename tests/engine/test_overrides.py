@@ -20,6 +20,7 @@ from tests.vision_checkpoint import tiny_vision_config, write_vision_checkpoint
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_variants.npz")
 LONG = recorded_prompts()["long"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA3 = family_config("llama")["rope_scaling"]
 
 
 def read(folder, config, overrides=None):
@@ -63,6 +64,12 @@ def test_yarn_reaches_the_decoder_however_it_is_spelled_and_lengthens_the_contex
         ({"rope_scaling": None}, {"rope_scaling": None}),
         ({"rope_parameters": {"rope_theta": 7}}, {"rope_theta": 7}),
         ({"rope_parameters": {"type": "linear"}}, {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+        ({"rope_parameters": None}, {"rope_scaling": None}),
+        ({"text_config": {"rope_parameters": YARN}}, {"rope_scaling": YARN}),
+        (
+            {"original_max_position_embeddings": 100},
+            {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 100}},
+        ),
         ({"num_hidden_layers": 1}, {"num_hidden_layers": 1}),
     ],
 )
@@ -99,6 +106,7 @@ def test_converted_weights_keep_the_overrides(family_model, tmp_path):
         (lambda config: config, "hf_overrides must be a dict"),
         ({"rope_theta": {1, 2}}, "only what JSON can"),
         ({"rope_scaling": "yarn"}, "rope_scaling in config.json must be a JSON object"),
+        ({"rope_scaling": {"factor": 4}}, "without a rope_type"),
         ({"vision_config": {"deepstack_visual_indexes": [1]}}, "deepstack_visual_indexes"),
         ({"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved"),
     ],

@@ -125,3 +125,12 @@ def test_a_preempted_sequence_resumes_from_its_pages(make):
     results = generate(llm, prompts, greedy(40))
     assert [result.outputs[0].token_ids for result in results] == [result.outputs[0].token_ids for result in expected]
     assert llm.stats().preemptions > 0 and llm.stats().prefill_tokens == 18
+
+
+def test_a_saved_prompt_that_is_too_long_for_the_pool_loads_in_part(make, tmp_path):
+    llm = make()
+    generate(llm, [LONG], greedy(1))
+    llm.save_prefix_cache(tmp_path)
+    llm = make(max_model_len=200, kv_cache_tokens=200)
+    llm.load_prefix_cache(tmp_path)
+    assert cached(generate(llm, [[*LONG[:101], 7]])) == [101]

@@ -296,7 +296,7 @@ class Simulation:
         assert self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
 
     def _take_prompt_scores(self, seat):
-        queries, tokens = seat.sequence.queries, seat.sequence.tokens
+        queries, tokens = [*seat.sequence.queries], seat.sequence.tokens
         if queries and (accepted := self.scheduler.accept_scores(seat)):
             expected = expected_scores(tokens[: -len(queries)], tokens[-len(queries) :])
             assert [value for query in queries for value in query.logprobs.values()] == expected

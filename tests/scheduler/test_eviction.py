@@ -101,3 +101,12 @@ def test_checkpoints_that_win_no_slot_go_to_the_host(snapshots):
     sim.drain()
     assert sim.counters.snapshots_skipped == 0
     assert [run(sim, [*tokens(80, seed), 1]) for seed in range(6)] == [80] * 6
+
+
+@pytest.mark.parametrize(("stateless", "shared"), [(False, 119), (True, 119), (True, 101)])
+def test_the_room_that_a_request_needs_does_not_cost_it_its_hit_on_the_host(stateless, shared):
+    sim = Simulation(pages=130, snapshots=1, boundaries=True, host=200, stateless=stateless)
+    for prompt in ([1] * 120, [2] * 120, [1] * shared + [3] * (120 - shared)):
+        sequence = sim.add(prompt, max_tokens=1)
+        sim.drain()
+    assert cached_tokens(sequence) == sim.counters.host_hit_tokens == shared
