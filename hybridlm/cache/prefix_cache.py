@@ -70,9 +70,8 @@ class PrefixCache:
         for node in path:
             self._pin(node)
         if self.stateless and (on_host := [node for node in path if node.resumes_from_host]):
-            self._offer_to_host(
-                on_host[-1]
-            )  # or the evictions below could push these pages out with the rest of a branch
+            # Or the evictions below could push these pages out, with the rest of their branch.
+            self._offer_to_host(on_host[-1])
         for node in path:
             if node.pages is None:
                 node.set_pages(self.take_pages(len(node.tokens)))

@@ -182,3 +182,11 @@ def test_other_engines_forms_and_a_model_without_a_tokenizer_are_refused(make_ll
         StructuredOutputsParams(grammar="root ::= 'a'")
     with pytest.raises(ValueError, match="needs a tokenizer"):
         make_llm().generate({"prompt_token_ids": [5]}, constrained(1, regex="a"))
+
+
+def test_a_token_must_suit_both_the_constraint_and_allowed_token_ids(llm):
+    allowed = llm.get_tokenizer().convert_tokens_to_ids(["1", "7", "a"])
+    texts = finished_texts(answers(llm, constrained(regex=r"\d{3}", allowed_token_ids=allowed)))
+    assert set("".join(texts)) == {"1", "7"}
+    (output,) = answers(llm, constrained(n=1, regex="1b", allowed_token_ids=allowed))
+    assert (output.text, output.finish_reason) == ("1", "error")
