@@ -5,11 +5,8 @@ from contextlib import closing
 from typing import Any
 
 from hybridlm import LLM, SamplingParams
-from serving.batch.reply import split_thinking
+from serving.batch.reply import end_of_prompt, split_thinking
 from serving.images import content_with_images
-
-# Enough tokens for a think tag and the white space after it, even if each is one character.
-_PROMPT_END = 16
 
 
 def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images: list[str], *, thinking: bool) -> None:
@@ -48,6 +45,5 @@ def _answer(llm: LLM, messages: list[dict[str, Any]], params: SamplingParams, th
             print(result.outputs[0].text[len(text) :], end="", flush=True)
             text = result.outputs[0].text
     print()
-    # A template may ignore the switch, so only the prompt tells whether the answer starts inside a thought.
-    thought, content = split_thinking(text, str(llm.get_tokenizer().decode(result.prompt_token_ids[-_PROMPT_END:])))
+    thought, content = split_thinking(text, end_of_prompt(llm.get_tokenizer(), result.prompt_token_ids))
     return {"role": "assistant", "content": content} | ({} if thought is None else {"reasoning_content": thought})

@@ -4,6 +4,10 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from hybridlm.inputs import Tokenizer
+
+_PROMPT_END = 16
+"""Enough tokens for a think tag and the white space after it, even if each is one character."""
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
@@ -13,6 +17,11 @@ _PYTHON_CONSTANTS = (("True", "true"), ("False", "false"), ("None", "null"))  # 
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
+
+
+def end_of_prompt(tokenizer: Tokenizer, token_ids: list[int]) -> str:
+    """A template may ignore the switch for thinking, so only this tells whether an answer starts inside a thought."""
+    return str(tokenizer.decode(token_ids[-_PROMPT_END:]))
 
 
 def split_thinking(text: str, prompt_end: str) -> tuple[str | None, str]:

@@ -8,10 +8,7 @@ from hybridlm import CompletionOutput, RequestOutput
 from hybridlm.inputs import Tokenizer
 from serving.batch.body import Reading
 from serving.batch.logprobs import LogprobWriter, for_prompt
-from serving.batch.reply import split_thinking, split_tool_calls
-
-_PROMPT_END = 8
-"""Tokens, enough for an opening think tag and the white space after it."""
+from serving.batch.reply import end_of_prompt, split_thinking, split_tool_calls
 
 
 class ResponseWriter:
@@ -58,8 +55,7 @@ class ResponseWriter:
         choice = {"message": message, "logprobs": self._logprobs.for_chat(output, reading.top_logprobs)}
         if reading.constrained:  # all of it is the answer, whatever tags it spells
             return choice
-        prompt_end = str(self._tokenizer.decode(result.prompt_token_ids[-_PROMPT_END:]))
-        thinking, text = split_thinking(output.text, prompt_end)
+        thinking, text = split_thinking(output.text, end_of_prompt(self._tokenizer, result.prompt_token_ids))
         text, calls = split_tool_calls(text, reading.tools) if reading.tools else (text, [])
         message["content"] = text or (None if calls else "")
         if thinking is not None:
