@@ -18,7 +18,7 @@ from hybridlm.runner.sizing import pool_bytes
 def open_dense(arguments: Namespace, **overrides: Any) -> tuple[LLM, Decoder]:
     """An engine that compiles only what it runs, and the shapes of its model."""
     with model_options(arguments) as options:
-        config = Checkpoint(options["model"], options.get("revision"), options.get("download_dir")).config
+        config = Checkpoint(options["model"], *map(options.get, ("revision", "download_dir", "hf_overrides"))).config
         if not all(isinstance(mlp, MLPConfig) for mlp in config.mlps):
             raise SystemExit("The counts of operations and bytes hold for dense models only.")
         llm = LLM(**{**options, **overrides, "enforce_eager": True})
