@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.common import add_common_flags, hardware, model_options, write_report
 from hybridlm.inputs import load_tokenizer
-from hybridlm.models.checkpoint import DEMO_FOLDER, Checkpoint
+from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
 from hybridlm.options import Options
 from serving.batch import DEFAULT_WINDOW
 from serving.batch.job import run_batch
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with model_options(arguments) as options:
         checked = Options.from_keywords(options)
-        folder = Checkpoint(checked.model, checked.revision, checked.download_dir).folder
+        folder = ModelFiles(checked.model, checked.revision, checked.download_dir).folder
         tokenizer = load_tokenizer(folder, trust_remote_code=checked.trust_remote_code)
         if tokenizer is None:
             parser.error("The prompts are text, so the model needs a tokenizer.")

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.shapes import SHAPES, write_config, write_thin_config
 from hybridlm import LLM, RequestOutput, SamplingParams
 from hybridlm.runner.device import find_device
-from serving.flags import add_engine_flags, engine_options
+from serving.cli.flags import add_engine_flags, engine_options
 
 TOKEN_IDS = (20, 250)  # ordinary tokens in any vocabulary
 

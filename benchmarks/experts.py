@@ -15,7 +15,7 @@ from benchmarks.common import hardware, write_report
 from hybridlm.layers.dense import project
 from hybridlm.layers.experts import Experts, ExpertsConfig, RouterConfig
 from hybridlm.layers.mlp import MLPConfig
-from hybridlm.models.weights import randomize_weights
+from hybridlm.loading.weights import randomize_weights
 from hybridlm.runner.device import find_device, find_group
 from pallas_kernels import Backend
 

@@ -24,9 +24,9 @@ from benchmarks.peers.transformers_peer import open_transformers
 from benchmarks.race import Referee
 from benchmarks.shapes import SHAPES, write_checkpoint
 from hybridlm import LLM
-from hybridlm.models.checkpoint import Checkpoint
-from serving.demo import measure_cold
-from serving.flags import engine_options
+from hybridlm.loading.model_files import ModelFiles
+from serving.cli.demo import measure_cold
+from serving.cli.flags import engine_options
 
 SHARED, APART = "with sharing", "without sharing"
 
@@ -116,7 +116,7 @@ def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
     if arguments.model in SHAPES:
         options["model"] = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_checkpoint(arguments.model, folder)
-    checkpoint = Checkpoint(options["model"], options.get("revision"), options.get("download_dir"))
+    checkpoint = ModelFiles(options["model"], options.get("revision"), options.get("download_dir"))
     checkpoint.shards()  # downloads them
     folder, peers = checkpoint.folder, []
     own_tokens = arguments.question_tokens + arguments.new_tokens

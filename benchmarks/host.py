@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _idle_the_device(llm: LLM, rows: int) -> None:
     """The tokens still differ from row to row and from step to step."""
-    programs = llm._loop.runner.programs
+    programs = llm._core.runner.programs
     wire = programs.samples_wire(rows)
 
     def forward(memory: Any, _weights: Any, last_tokens: jax.Array, *_: Any) -> tuple[Any, jax.Array]:

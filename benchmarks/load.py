@@ -31,8 +31,8 @@ from benchmarks.common import (
     write_report,
 )
 from hybridlm import LLM, RequestOutput, SamplingParams
+from serving.cli.flags import as_flags
 from serving.client import Client
-from serving.flags import as_flags
 
 type Job = tuple[Any, SamplingParams]
 

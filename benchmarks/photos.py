@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.common import add_common_flags, check_agreement, hardware, open_engine, write_report
 from benchmarks.shapes import IMAGE_TOKEN_ID, SHAPES
 from hybridlm import LLM, RequestOutput, SamplingParams
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
 
 _GROUP_SIZE, _PREFIX_TOKENS, _SUFFIX_TOKENS = 10, 624, (350, 650)
 _IMAGE_SIDE, _IMAGE_TOKENS = 512, 256
@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _image_token_id(arguments: Namespace) -> int:
     if arguments.model in SHAPES:
         return IMAGE_TOKEN_ID
-    checkpoint = Checkpoint(arguments.model, *(getattr(arguments, name, None) for name in ("revision", "download_dir")))
+    checkpoint = ModelFiles(arguments.model, *(getattr(arguments, name, None) for name in ("revision", "download_dir")))
     return int(checkpoint.settings.get("image_token_id", IMAGE_TOKEN_ID))
 
 

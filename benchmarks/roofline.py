@@ -11,8 +11,8 @@ from benchmarks import common
 from benchmarks.timing import cold_prefill_seconds, decode_steps, in_turns, seconds
 from benchmarks.work import decode_bytes, open_dense, prefill_operations
 from hybridlm.inputs import Prompt
+from hybridlm.loading.weights import parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.weights import parameters, size_in_bytes
 
 _LAYOUTS = ("ti,oi->to", "ti,io->to")
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from hybridlm.models.checkpoint import DEMO_FOLDER, Checkpoint
+from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
+from hybridlm.loading.weights import parameters, randomize_weights
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import qwen3_5
-from hybridlm.models.weights import parameters, randomize_weights
 from hybridlm.runner.device import find_group
 
 _NAMES = (
@@ -64,7 +64,7 @@ def write_checkpoint(size: str, folder: Path) -> None:
     write_config(size, folder)
     text = json.loads((folder / "config.json").read_text())["text_config"]
     (folder / "config.json").write_text(json.dumps(text | {"model_type": "qwen3_5_text"}))
-    model = Decoder(Checkpoint(folder, None, None).config, "float32")
+    model = Decoder(ModelFiles(folder, None, None).config, "float32")
     randomize_weights(model, 0, find_group(1))
     tensors = {
         qwen3_5.tensor_sources(model.config, name)[-1].name: np.asarray(param.get_value())

@@ -8,9 +8,9 @@ from hybridlm import LLM
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.batch import PoolSizes
 from hybridlm.layers.mlp import MLPConfig
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.weights import parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.weights import parameters, size_in_bytes
 from hybridlm.runner.device import find_device
 from hybridlm.runner.sizing import pool_bytes
 
@@ -18,7 +18,7 @@ from hybridlm.runner.sizing import pool_bytes
 def open_dense(arguments: Namespace, **overrides: Any) -> tuple[LLM, Decoder]:
     """An engine that compiles only what it runs, and the shapes of its model."""
     with model_options(arguments) as options:
-        config = Checkpoint(options["model"], *map(options.get, ("revision", "download_dir", "hf_overrides"))).config
+        config = ModelFiles(options["model"], *map(options.get, ("revision", "download_dir", "hf_overrides"))).config
         if not all(isinstance(mlp, MLPConfig) for mlp in config.mlps):
             raise SystemExit("The counts of operations and bytes hold for dense models only.")
         llm = LLM(**{**options, **overrides, "enforce_eager": True})

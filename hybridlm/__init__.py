@@ -1,8 +1,17 @@
 """A JAX serving engine for hybrid language models that computes each shared prefix once."""
 
 from hybridlm.llm import LLM
-from hybridlm.outputs import CandidateScore, CompletionOutput, RequestOutput
+from hybridlm.outputs import CandidateScore, CompletionOutput, Logprob, RequestOutput, Stats
 from hybridlm.sampling_params import SamplingParams
 from hybridlm.structured_outputs import StructuredOutputsParams
 
-__all__ = ["LLM", "CandidateScore", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CandidateScore",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "StructuredOutputsParams",
+]

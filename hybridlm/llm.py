@@ -7,16 +7,16 @@ from typing import Any, cast
 
 from tqdm.auto import tqdm
 
-from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
-from hybridlm.engine import Engine
+from hybridlm.engine.arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
+from hybridlm.engine.job import Job
+from hybridlm.engine.request import Request
+from hybridlm.engine.startup import start
+from hybridlm.engine.stepper import Stepper
 from hybridlm.inputs import Prompt, Tokenizer
-from hybridlm.job import Job
+from hybridlm.inputs.validation import unsupported
 from hybridlm.options import Options
 from hybridlm.outputs import CandidateScore, RequestOutput, Stats
-from hybridlm.request import Request
 from hybridlm.sampling_params import SamplingParams
-from hybridlm.startup import start
-from hybridlm.validation import unsupported
 
 
 class LLM:
@@ -28,9 +28,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         parts = start(Options.from_keywords({"model": model, **options}))
-        self._loop, self._factory, self._saver = parts.loop, parts.factory, parts.saver
+        self._core, self._factory, self._saver = parts.loop, parts.factory, parts.saver
         self._tokenizer, self._sampling_defaults = parts.rules.tokenizer, parts.rules.sampling_defaults
-        self.engine = Engine(self._loop, self._factory)
+        self.engine = Stepper(self._core, self._factory)
 
     def generate(
         self,
@@ -104,7 +104,7 @@ class LLM:
         return request.scores()
 
     def stats(self) -> Stats:
-        return self._loop.stats()
+        return self._core.stats()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings of a call that passes none, from the model's generation_config.json. Each call gives a copy."""
@@ -117,7 +117,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         """Drop every cached prefix, on every tier. Open requests go on."""
-        self._loop.reset_prefix_cache()
+        self._core.reset_prefix_cache()
 
     def save_prefix_cache(self, path: str | os.PathLike[str]) -> None:
         """Write every cached prefix to a folder. An earlier save there is replaced only once this one is whole."""
@@ -139,28 +139,28 @@ class LLM:
                 finished.append(request)
 
         try:
-            self._loop.submit(requests, count, every_token=False)
+            self._core.submit(requests, count, every_token=False)
             with tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
                 while (num_finished := len(finished)) < len(requests):
                     progress.update(num_finished - progress.n)
-                    self._loop.step()
+                    self._core.step()
                 progress.update(len(requests) - progress.n)
         finally:
-            self._loop.abort(requests)
+            self._core.abort(requests)
 
     def _stream(self, request: Request) -> Generator[RequestOutput]:
         try:
-            self._loop.submit([request])
+            self._core.submit([request])
             shown, finished = 0, False
             while not finished:
                 while request.num_generated == shown and not request.finished:
-                    self._loop.step()
-                with self._loop.paused():
+                    self._core.step()
+                with self._core.paused():
                     shown, output = request.num_generated, request.output()
                 finished = output.finished
                 yield output
         finally:
-            self._loop.abort([request])
+            self._core.abort([request])
 
 
 def _chat_options(prompt: object, tools: object, chat_template_kwargs: object) -> dict[str, Any]:

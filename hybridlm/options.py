@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, Self
 
-from hybridlm.validation import boolean, integer, number, unsupported
+from hybridlm.inputs.validation import boolean, integer, number, unsupported
 
 # Options of other engines that we lack, each with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from hybridlm.inputs.validation import boolean, integer, number, unsupported
 from hybridlm.structured_outputs import StructuredOutputsParams
-from hybridlm.validation import boolean, integer, number, unsupported
 
 MAX_COMPLETIONS = 4096
 # Each stop string is looked for at each token, on the thread that all requests wait for.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from hybridlm.inputs.errors import utf8
-from hybridlm.validation import boolean, unsupported
+from hybridlm.inputs.validation import boolean, unsupported
 
 MAX_CHARACTERS = 1 << 20
 

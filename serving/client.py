@@ -7,12 +7,11 @@ from typing import Any, Self
 import grpc
 from tqdm.auto import tqdm
 
-from hybridlm import CandidateScore, CompletionOutput, RequestOutput, SamplingParams
-from hybridlm.batch_arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
-from hybridlm.inputs import Prompt
-from hybridlm.outputs import Logprob, Stats
-from serving.client_group import Group
-from serving.client_messages import (
+from hybridlm import CandidateScore, CompletionOutput, Logprob, RequestOutput, SamplingParams, Stats
+from hybridlm.engine import Conversation, ParamsPerPrompt, Prompt, as_conversations, as_prompts, build_each
+from serving.deltas import copy_of, join_deltas
+from serving.grpc.client_group import Group
+from serving.grpc.client_messages import (
     SharedImages,
     candidate_score,
     chat_fields,
@@ -22,7 +21,6 @@ from serving.client_messages import (
     score_request,
     token_logprobs,
 )
-from serving.deltas import copy_of, join_deltas
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hybridlm.layers.batch import PoolSizes
-from hybridlm.models.weights import parameters, size_in_bytes
+from hybridlm.loading.weights import parameters, size_in_bytes
 from hybridlm.options import Options
 from hybridlm.parallel.split import allowed_sizes
 from hybridlm.runner.device import Device

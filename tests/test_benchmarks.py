@@ -11,7 +11,7 @@ from benchmarks.peers.peer import Group
 from benchmarks.race import Referee
 from benchmarks.shapes import write_config
 from benchmarks.work import attention_operations, decode_bytes, prefill_operations
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
 from hybridlm.models.decoder import Decoder
 
 SMALL_STEPS = "--max-num-batched-tokens=64"  # one bucket, so that little is compiled
@@ -118,7 +118,7 @@ def test_startup(run):
 
 def test_the_counts_of_work_match_those_made_by_hand(tmp_path):
     write_config("0.8B", tmp_path)
-    model = Decoder(Checkpoint(tmp_path, None).config, "float32")
+    model = Decoder(ModelFiles(tmp_path, None).config, "float32")
     recurrent, attention = (6144 + 2 * 2048 + 32) * 1024, (4096 + 1024 + 2048) * 1024
     mlp, head = 3 * 3584 * 1024, 248_320
     in_layers = 18 * recurrent + 6 * attention + 24 * mlp

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from hybridlm import LLM, SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.loading.model_files import DEMO_FOLDER
 
 EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
 PARAMS = SamplingParams(temperature=0, max_tokens=40, logprobs=5)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from hybridlm import StructuredOutputsParams, grammar_trial
-from hybridlm.constraints import Constraint, ConstraintError, GrammarCompiler
+from hybridlm import StructuredOutputsParams
+from hybridlm.engine.constraints import grammar_trial
+from hybridlm.engine.constraints.matching import Constraint, ConstraintError, GrammarCompiler
+from hybridlm.engine.constraints.regex_guards import check_optional_runs
 from hybridlm.inputs.budget import Budget, Cancelled
-from hybridlm.regex_guards import check_optional_runs
 from tests.inputs.support import demo_tokenizer
 from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
 

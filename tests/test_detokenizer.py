@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridlm.detokenizer import Detokenizer, Vocabulary, token_text
+from hybridlm.engine.detokenizer import Detokenizer, Vocabulary, token_text
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.request import RequestRules
 from hybridlm.inputs.text import TextEncoder
-from hybridlm.request import RequestRules
-from hybridlm.request_factory import RequestFactory
 from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
 
 

@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from hybridlm import LLM, SamplingParams
-from hybridlm.detokenizer import Detokenizer
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.engine.detokenizer import Detokenizer
+from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options
-from serving.chat import run_chat
 from serving.cli import main
+from serving.cli.chat import run_chat
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
@@ -290,7 +290,7 @@ def test_the_chat_command_keeps_a_thought_apart(llm, monkeypatch, thinking, temp
 def test_sampling_flags_that_are_left_out_come_from_the_model(tmp_path, monkeypatch, flags, expected):
     folder, used = shutil.copytree(DEMO_FOLDER, tmp_path / "model"), []
     (folder / "generation_config.json").write_text('{"temperature": 1.0, "top_k": 20, "max_new_tokens": 7}')
-    monkeypatch.setattr("serving.cli.run_chat", lambda llm, params, *rest, **keywords: used.append(params))
+    monkeypatch.setattr("serving.cli.commands.run_chat", lambda llm, params, *rest, **keywords: used.append(params))
     assert main(["chat", str(folder), "--kv-cache-tokens=4096", "--num-snapshot-slots=4", *flags]) == 0
     assert used == [SamplingParams(**expected)]
 

@@ -19,16 +19,16 @@ from openai.types.chat import ChatCompletion
 
 from benchmarks.batch import distinct_tokens, shuffled_prompts, write_input
 from hybridlm import SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.startup import start
+from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options
-from hybridlm.request_factory import RequestFactory
-from hybridlm.startup import start
 from serving.batch.body import read_fields
 from serving.batch.feeder import Feeder, Task
 from serving.batch.order import prefix_key
 from serving.batch.reply import split_thinking, split_tool_calls
 from serving.cli import main
-from serving.flags import as_flags
+from serving.cli.flags import as_flags
 from tests.photos import data_url, file_bytes, image_part, photo
 
 ROOT = Path(__file__).parents[1]

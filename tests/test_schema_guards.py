@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from hybridlm import StructuredOutputsParams
-from hybridlm.constraints import GrammarCompiler
+from hybridlm.engine.constraints.matching import GrammarCompiler
 from tests.inputs.support import demo_tokenizer, ids_of
 from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
 

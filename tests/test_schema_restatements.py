@@ -17,7 +17,7 @@ import pydantic
 import pytest
 
 from hybridlm import StructuredOutputsParams
-from hybridlm.constraints import Constraint
+from hybridlm.engine.constraints.matching import Constraint
 from tests.inputs.support import demo_tokenizer
 from tests.test_schema_guards import accepts, compiler, string  # noqa: F401
 from tests.vision_checkpoint import END_OF_TEXT

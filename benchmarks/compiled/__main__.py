@@ -23,7 +23,7 @@ from benchmarks.compiled.steps import compile_program, cost, layer_costs, step_l
 from benchmarks.shapes import SHAPES, write_config
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.recurrent import RecurrentConfig
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
@@ -62,7 +62,7 @@ def _engine(size: str, gpu: str) -> tuple[DecoderConfig, Programs, list[ProgramI
     """Two layers of each kind, within the limits that the whole model gets on that GPU, and the steps to compile."""
     with tempfile.TemporaryDirectory() as folder:
         write_config(size, Path(folder))
-        config = Checkpoint(folder, None).config
+        config = ModelFiles(folder, None).config
     memory = absent_gpu.CARDS[gpu].memory_gb * 10**9
     limits = fit_limits(Options(model=size), Decoder(config, "bfloat16"), Device(gpu, True, memory, memory))
     model = Decoder(replace(config, layers=2 * tuple(dict.fromkeys(config.layers))), "bfloat16")

@@ -11,7 +11,7 @@ from benchmarks.gpu.engines import Engines, require_same_answers
 from benchmarks.gpu.rows import Row
 from hybridlm import SamplingParams
 from hybridlm.inputs import Prompt
-from serving.demo import measure_cold
+from serving.cli.demo import measure_cold
 
 
 def measure(bench: Bench, engines: Engines) -> Iterator[Row]:

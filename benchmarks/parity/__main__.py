@@ -16,11 +16,11 @@ from benchmarks.parity.engine_runs import Observation, observe
 from benchmarks.parity.findings import Finding, compare_case, compare_stages, table, verdict
 from benchmarks.parity.reference import ask_transformers, require_torch
 from hybridlm import LLM
-from hybridlm.models.checkpoint import Checkpoint
-from hybridlm.models.vision import Vision, find_vision
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.vision import Vision, find_vision
 from hybridlm.options import Options
 from hybridlm.runner.device import find_device
-from serving.flags import add_engine_flags, engine_options
+from serving.cli.flags import add_engine_flags, engine_options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,7 +43,7 @@ def _compare(arguments: Namespace) -> int:
     python = arguments.transformers or sys.executable
     require_torch(python)
     options = Options.from_keywords(engine_options(arguments))
-    checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_overrides)
+    checkpoint = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
     if options.load_format in ("dummy", "orbax") or checkpoint.is_converted:
         raise ValueError("transformers must load the same weights. Give the model in its original safetensors files.")
     dtype = find_device(None, options.tensor_parallel_size).dtype(options.dtype)
@@ -69,7 +69,7 @@ def _compare(arguments: Namespace) -> int:
 
 
 def _run_engine(
-    arguments: Namespace, options: Options, checkpoint: Checkpoint, dtype: str
+    arguments: Namespace, options: Options, checkpoint: ModelFiles, dtype: str
 ) -> tuple[list[Observation], list[Finding]]:
     """Also says which checks this model or these options leave out."""
     text = Path(arguments.text).read_text(encoding="utf-8") if arguments.text else PLAIN_TEXT

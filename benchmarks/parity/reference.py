@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.parity.engine_runs import Observation
 from benchmarks.parity.stages import HEAD_TOKENS
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
 from hybridlm.options import Options
 
 type Reference = Mapping[str, np.ndarray]
@@ -34,7 +34,7 @@ def require_torch(python: str) -> None:
 
 def ask_transformers(
     python: str,
-    checkpoint: Checkpoint,
+    checkpoint: ModelFiles,
     options: Options,
     dtype: str,
     observations: list[Observation],

@@ -16,9 +16,9 @@ from flax import nnx
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, StepContext
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.weights import load_weights
 from hybridlm.models.decoder import Decoder, DecoderConfig, LayerConfig
-from hybridlm.models.weights import load_weights
 from hybridlm.options import Options
 from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner.device import find_device, find_group
@@ -40,7 +40,7 @@ def stage_names(config: DecoderConfig) -> list[str]:
     return ["the embedding", *layers, "the final norm and head"]
 
 
-def run_stages(checkpoint: Checkpoint, options: Options, token_ids: list[int], streams: np.ndarray) -> list[np.ndarray]:
+def run_stages(checkpoint: ModelFiles, options: Options, token_ids: list[int], streams: np.ndarray) -> list[np.ndarray]:
     """`streams` are [layers + 1, tokens, hidden]: the residual stream before each layer, and after the last."""
     device, group = find_device(None, options.tensor_parallel_size), find_group(options.tensor_parallel_size)
     model = Decoder(checkpoint.config, device.dtype(options.dtype))

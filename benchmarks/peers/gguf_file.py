@@ -9,9 +9,9 @@ import numpy as np
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.layers.mlp import MLPConfig
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.weights import read_weights
 from hybridlm.models.decoder import Decoder, DecoderConfig
-from hybridlm.models.weights import read_weights
 
 _NAMES = MappingProxyType(
     {
@@ -42,7 +42,7 @@ def write_gguf(folder: Path, path: Path) -> None:
         import gguf
     except ImportError:
         raise SystemExit("llama.cpp reads GGUF files. To write one, run: pip install gguf") from None
-    checkpoint = Checkpoint(folder, None, None)
+    checkpoint = ModelFiles(folder, None, None)
     writer = gguf.GGUFWriter(path, "qwen35", use_temp_file=True)
     _describe(writer, checkpoint.config)
     for name, _, stored in read_weights(Decoder(checkpoint.config, "float32"), None, checkpoint):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hybridlm.inputs.validation import number
 from hybridlm.layers.rotary import BandScaling, RotaryScaling, YarnScaling
 from hybridlm.models.settings import Settings
-from hybridlm.validation import number
 
 _SINGLE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 ROTARY_SECTIONS = ("rope_parameters", "rope_scaling")

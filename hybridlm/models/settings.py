@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hybridlm.validation import boolean, integer, number
+from hybridlm.inputs.validation import boolean, integer, number
 from pallas_kernels.checks import check_groups, check_head_size
 
 # Keys that change a decoder's mathematics in some family of transformers or of vLLM, and that no layer here follows.

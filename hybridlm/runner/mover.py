@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from hybridlm.cache.transfers import PAGE_BLOCK_SIZES, Block, Install, Offload, Settle, Transfer
+from hybridlm.loading.weights import size_in_bytes
 from hybridlm.models.decoder import Pools
-from hybridlm.models.weights import size_in_bytes
 from hybridlm.parallel.split import REPLICATED, Split
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.programs import Programs

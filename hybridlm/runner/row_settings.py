@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hybridlm.runner.sampler import IN_PROMPT, SamplerInputs
+from hybridlm.runner.token_rules import TokenRules
 from hybridlm.sampling_params import SamplingParams
-from hybridlm.token_rules import TokenRules
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # settings stay positive and finite in float32

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from hybridlm.cache.transfers import Transfer
+from hybridlm.loading.vision import Vision
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.vision import Vision
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import scorer

@@ -9,9 +9,9 @@ import psutil
 
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.layers.batch import PoolSizes
+from hybridlm.loading.vision import Vision
+from hybridlm.loading.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.models.decoder import Decoder, DecoderConfig
-from hybridlm.models.vision import Vision
-from hybridlm.models.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.options import Options
 from hybridlm.parallel.group import bytes_per_device
 from hybridlm.runner.device import Device

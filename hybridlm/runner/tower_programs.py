@@ -10,7 +10,7 @@ from flax import nnx
 
 from hybridlm.inputs.images.settings import CHANNELS
 from hybridlm.layers.vision import Walk
-from hybridlm.models.vision import Vision
+from hybridlm.loading.vision import Vision
 from hybridlm.runner.buckets import round_up
 from hybridlm.runner.definition import Definition, ProgramId, TowerStage
 from hybridlm.runner.packing import padded

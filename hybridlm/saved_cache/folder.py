@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridlm.storage import restore_arrays, save_arrays, sync
+from hybridlm.loading.storage import restore_arrays, save_arrays, sync
 
 FORMAT = "hybridlm prefix cache"
 VERSION = 2

@@ -6,9 +6,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from hybridlm import SamplingParams, StructuredOutputsParams
-from hybridlm.inputs.errors import describe
-from hybridlm.sampling_params import MAX_COMPLETIONS
-from hybridlm.validation import boolean, integer, unsupported
+from hybridlm.engine import MAX_COMPLETIONS, boolean, describe, integer, unsupported
 
 _SAMPLING = (
     *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),

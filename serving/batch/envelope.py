@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from hybridlm.inputs.errors import describe, summarize, utf8
-from hybridlm.validation import unsupported
+from hybridlm.engine import describe, summarize, unsupported, utf8
 from serving.batch.lines import MAX_LINE, Line
 from serving.batch.spelling import plainly_spelled, present
 

@@ -5,9 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from hybridlm import SamplingParams
-from hybridlm.inputs.images.prepared import PreparedImage
-from hybridlm.loop import Loop
-from hybridlm.request import Request
+from hybridlm.engine import Engine, PreparedImage, Request
 from serving.batch.body import Reading
 from serving.batch.requests import num_prompt_logprobs
 
@@ -30,7 +28,7 @@ class Task:
 
 
 class Feeder:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Engine) -> None:
         self._loop = loop
         self._tasks: dict[Request, Task] = {}  # of the requests that have not been handed back
         self._unfinished: Counter[Task] = Counter()

@@ -9,9 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hybridlm.options import Options
-from hybridlm.startup import EngineParts, start
-from hybridlm.validation import integer
+from hybridlm.engine import EngineParts, Options, integer, start
 from serving.batch.body import Reading
 from serving.batch.entry import read_entry
 from serving.batch.envelope import BadLine

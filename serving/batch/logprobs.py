@@ -4,10 +4,8 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from hybridlm import CompletionOutput
-from hybridlm.inputs import Tokenizer
-from hybridlm.inputs.byte_level import is_byte_level, token_bytes
-from hybridlm.outputs import Logprob
+from hybridlm import CompletionOutput, Logprob
+from hybridlm.engine import Tokenizer, is_byte_level, token_bytes
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

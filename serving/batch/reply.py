@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from hybridlm.inputs import Tokenizer
+from hybridlm.engine import Tokenizer
 
 _PROMPT_END = 16
 """Enough tokens for a think tag and the white space after it, even if each is one character."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hybridlm import SamplingParams
-from hybridlm.request import Request
-from hybridlm.request_factory import RequestFactory
+from hybridlm.engine import Request, RequestFactory
 from serving.batch.body import Body, Chat
 
 MAX_PROMPT_LOGPROBS = 8_000_000

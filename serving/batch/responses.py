@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from hybridlm import CompletionOutput, RequestOutput
-from hybridlm.inputs import Tokenizer
+from hybridlm.engine import Tokenizer
 from serving.batch.body import Reading
 from serving.batch.logprobs import LogprobWriter, for_prompt
 from serving.batch.reply import end_of_prompt, split_thinking, split_tool_calls

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from hybridlm.inputs.errors import summarize
+from hybridlm.engine import summarize
 from serving.batch.envelope import BadLine
 from serving.batch.stamp import STAMP_KEY, Stamp
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from hybridlm.inputs.errors import describe
+from hybridlm.engine import describe
 
 type _Reader = Callable[[str, Any], Any]
 

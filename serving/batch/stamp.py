@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from hybridlm.options import Options
+from hybridlm.engine import Options
 
 VERSION = 2
 STAMP_KEY = "hybridlm"

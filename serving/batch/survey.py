@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from hybridlm.inputs.errors import describe
+from hybridlm.engine import describe
 from serving.batch.entry import read_entry
 from serving.batch.envelope import BadLine
 from serving.batch.ledger import Ledger

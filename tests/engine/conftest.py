@@ -36,7 +36,7 @@ def shared_engine(tiny_model, family_model):
         model = family_model(family) if family else tiny_model
         llm = LLM(model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
         if family:  # one program of each kind is enough
-            del llm._loop.runner.buckets.tokens[:-1], llm._loop.runner.buckets.rows[:-1]
+            del llm._core.runner.buckets.tokens[:-1], llm._core.runner.buckets.rows[:-1]
         return llm
 
     return build
@@ -59,9 +59,9 @@ def make_llm(shared_engine):
         llm = shared_engine(
             backend, dtype, family, tensor_parallel_size=devices, enable_linear_replayssm=bool(ring), **replay
         )
-        host = llm._loop._limits.host._replace(capacity=host_bytes)
+        host = llm._core._limits.host._replace(capacity=host_bytes)
         limits = {"reserves_boundaries": False, "snapshot_interval": 0, "host": host, **limits}
-        loop = llm._loop
+        loop = llm._core
         assert not loop._strands, "an earlier test left a request open"
         llm.engine.step()
         loop.scheduler = Scheduler(replace(loop._limits, **limits))

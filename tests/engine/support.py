@@ -6,11 +6,11 @@ import numpy as np
 from hybridlm import SamplingParams
 from hybridlm.inputs.images.settings import read_settings
 from hybridlm.layers.vision import VisionTower
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.vision import Vision, find_vision
+from hybridlm.loading.weights import read_weights
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import FAMILIES, qwen_vision
-from hybridlm.models.vision import Vision, find_vision
-from hybridlm.models.weights import read_weights
 from hybridlm.options import Options
 from tests.prompts import tokens
 from tests.released import RELEASED
@@ -51,7 +51,7 @@ def released_shapes(name, dtype):
 
 def stored_weights(folder):
     """What a float32 engine would load, by name, with the tower if there is one."""
-    checkpoint = Checkpoint(folder, None)
+    checkpoint = ModelFiles(folder, None)
     tower = getattr(find_vision(checkpoint, Options(model=folder), "float32"), "tower", None)
     return {
         name: np.array(whole)
@@ -132,7 +132,7 @@ def drain(llm):
 
 def fill_pools_with_nan(llm):
     """Every slot but the zero slot, every page and every ring. The engine must be idle, with an empty cache."""
-    runner = llm._loop.runner
+    runner = llm._core.runner
 
     def spoil(path, array):
         values = np.full(array.shape, np.nan, array.dtype)
@@ -147,7 +147,7 @@ def assert_nothing_is_held(llm):
     llm.reset_prefix_cache()
     stats = llm.stats()
     assert (stats.kv_tokens_used, stats.snapshot_slots_used, stats.host_bytes_used) == (0, 0, 0)
-    slots = llm._loop.scheduler.cache.slots
+    slots = llm._core.scheduler.cache.slots
     assert slots.num_free == slots.capacity
 
 

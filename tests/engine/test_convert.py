@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hybridlm import LLM, SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.loading.model_files import DEMO_FOLDER
 from serving.cli import main
 from tests.engine.support import LIMITS, assert_as_recorded, assert_same_weights, generate, greedy, stored_weights
 from tests.families import FAMILIES, write_vision_moe
@@ -53,7 +53,7 @@ def test_the_demo_model_keeps_its_tokenizer_and_its_answers(tmp_path):
 
 
 def test_a_tower_comes_along_in_several_parts_unless_it_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("hybridlm.models.converted._PART_BYTES", 700_000)
+    monkeypatch.setattr("hybridlm.loading.converted._PART_BYTES", 700_000)
     source = write_vision_moe(tmp_path / "source")
     whole = convert(source, tmp_path / "whole")
     assert len(list((whole / "weights").iterdir())) > 1
@@ -101,7 +101,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(family_model, tmp_p
     def no_space(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("hybridlm.models.convert.sync", no_space)
+    monkeypatch.setattr("hybridlm.loading.convert.sync", no_space)
     refused(family_model("granite"), tmp_path / "new", "No space left")
     refused("demo", "gs://bucket/model", "must be a local folder")
     assert (tmp_path / "kept").read_text() == "mine"

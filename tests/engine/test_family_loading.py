@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from hybridlm import LLM
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.fingerprint import fingerprint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.quantization import dequantize
+from hybridlm.loading.weights import load_weights, parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.fingerprint import fingerprint
-from hybridlm.models.quantization import dequantize
-from hybridlm.models.weights import load_weights, parameters, size_in_bytes
 from hybridlm.runner.device import find_group
 from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import assert_same_weights, decoder_shapes, released_shapes, stored_weights
@@ -25,7 +25,7 @@ from tests.model_table import DOCS_PAGE, table
 
 
 def loaded(folder, devices=1):
-    checkpoint = Checkpoint(folder, None)
+    checkpoint = ModelFiles(folder, None)
     model = Decoder(checkpoint.config, "float32")
     load_weights(model, None, checkpoint, "auto", find_group(devices))
     return model
@@ -144,7 +144,7 @@ def test_leftovers_that_say_nothing_are_ignored(tmp_path):
     for name in ("rope_type", "mrope_section"):
         del config["text_config"]["rope_parameters"][name]
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": None}}))
-    checkpoint = Checkpoint(write_checkpoint(tmp_path, config), None)
+    checkpoint = ModelFiles(write_checkpoint(tmp_path, config), None)
     assert (checkpoint.fp8_block, checkpoint.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
 
 
@@ -211,7 +211,7 @@ def test_loading_holds_one_tensor_at_a_time_on_the_host(tmp_path):
 def test_the_example_of_a_family_in_the_docs_loads(tmp_path, monkeypatch):
     family = ModuleType("example")
     exec(re.findall(r"```python\n(.*?)```", DOCS_PAGE.read_text(), re.S)[-1], vars(family))
-    monkeypatch.setattr("hybridlm.models.checkpoint.FAMILIES", [family])
+    monkeypatch.setattr("hybridlm.loading.model_files.FAMILIES", [family])
     sizes = {"n_groups": 1, "num_heads": 12, "state_size": 64, "head_dim": 32, "conv_kernel": 4, "num_hidden_layers": 1}
     tensors = family_tensors("granite")
     for name, shape in {"gate": (160, 128), "up": (160, 128), "down": (128, 160)}.items():

@@ -39,7 +39,7 @@ def test_a_preempted_request_resumes_on_the_right_state(make_llm, oracle, pages)
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 def test_padding_touches_no_live_slot(make_llm, backend, oracle, offset):
-    buckets = make_llm(backend)._loop.runner.buckets
+    buckets = make_llm(backend)._core.runner.buckets
     for length in buckets.tokens:
         llm = make_llm(backend)
         oracle.assert_right(generate(llm, [tokens(length + offset, 1)], greedy(33)))
@@ -154,7 +154,7 @@ def test_the_consumers_outlive_their_producer(make_llm, oracle, after_steps, how
     if how == "abort":
         llm.engine.abort_request("0")
     else:
-        llm._loop.scheduler._preempt(next(iter(llm._loop.scheduler._running)), back_up=False)
+        llm._core.scheduler._preempt(next(iter(llm._core.scheduler._running)), back_up=False)
     outputs = drain(llm)
     if how == "abort":
         assert outputs.pop("0").outputs[0].finish_reason == "abort"

@@ -25,7 +25,7 @@ from tests.prompts import tokens
 def test_an_evicted_prefix_sits_in_pinned_memory_and_loads_back(make_llm, backend, oracle):
     llm = make_llm(backend, host_bytes=AMPLE_HOST, **SMALL)
     push_to_host(llm, tokens(87, 1))
-    nodes = [node for node in llm._loop.scheduler.cache.forest.root(None).descendants() if node.host_pages]
+    nodes = [node for node in llm._core.scheduler.cache.forest.root(None).descendants() if node.host_pages]
     blocks = [node.host_state for node in nodes] + [extent.block for node in nodes for extent in node.host_pages]
     arrays = jax.tree.leaves([block.data for block in blocks if block])
     assert {array.sharding.memory_kind for array in arrays} == {"pinned_host"}
@@ -39,7 +39,7 @@ def test_an_evicted_prefix_sits_in_pinned_memory_and_loads_back(make_llm, backen
 
 def test_others_decode_while_a_prefix_loads_over_several_steps(make_llm, oracle, monkeypatch):
     llm = make_llm(host_bytes=AMPLE_HOST, **SMALL)
-    monkeypatch.setattr("hybridlm.scheduler.loading.LOAD_BYTES_PER_STEP", 20 * llm._loop._limits.host.page_bytes)
+    monkeypatch.setattr("hybridlm.scheduler.loading.LOAD_BYTES_PER_STEP", 20 * llm._core._limits.host.page_bytes)
     push_to_host(llm, tokens(87, 1))
     llm.engine.add_request("decoding", prompt(tokens(3, 2)), greedy(12))
     llm.engine.step()
@@ -94,7 +94,7 @@ def test_a_preempted_request_is_backed_up_with_caching_off_too(shared_engine, or
 
 
 def test_the_host_keeps_no_pages_without_their_snapshots(make_llm, oracle):
-    sizes = make_llm()._loop._limits.host
+    sizes = make_llm()._core._limits.host
     capacity = 10 * sizes.prefix_bytes(110)
     llm = make_llm(host_bytes=capacity, **SMALL)
     for length in (10, 110):
@@ -112,7 +112,7 @@ def test_the_host_keeps_no_pages_without_their_snapshots(make_llm, oracle):
 @pytest.mark.parametrize("after_steps", range(1, 6))
 def test_a_reset_or_an_abort_races_a_load(make_llm, oracle, monkeypatch, after_steps, how):
     llm = make_llm(host_bytes=AMPLE_HOST, **SMALL)
-    monkeypatch.setattr("hybridlm.scheduler.loading.LOAD_BYTES_PER_STEP", 25 * llm._loop._limits.host.page_bytes)
+    monkeypatch.setattr("hybridlm.scheduler.loading.LOAD_BYTES_PER_STEP", 25 * llm._core._limits.host.page_bytes)
     push_to_host(llm, tokens(87, 1))
     llm.engine.add_request("loading", prompt([*tokens(87, 1), 6]), greedy())
     for _ in range(after_steps):
@@ -127,7 +127,7 @@ def test_a_reset_or_an_abort_races_a_load(make_llm, oracle, monkeypatch, after_s
 @pytest.mark.parametrize("seed", range(4))
 def test_everything_at_once(make_llm, oracle, seed):
     rng = random.Random(seed)
-    sizes = make_llm()._loop._limits.host
+    sizes = make_llm()._core._limits.host
     llm = make_llm(
         ring=RING,
         host_bytes=rng.choice([6, 60]) * sizes.prefix_bytes(50),

@@ -11,11 +11,11 @@ import pytest
 
 from benchmarks import photos as photos_benchmark
 from hybridlm import LLM
+from hybridlm.engine.startup import start
 from hybridlm.inputs import PreprocessedImage
 from hybridlm.layers.rotary import interleaved_axes
 from hybridlm.options import Options
 from hybridlm.scheduler import Scheduler
-from hybridlm.startup import start
 from serving.cli import main
 from tests.checkpoints import long_memory_tensors
 from tests.engine.support import (
@@ -87,7 +87,7 @@ def fresh(warm_engine):
 
     def make(*, host_bytes=0, **limits):
         llm = warm_engine
-        loop = llm._loop
+        loop = llm._core
         llm.engine.step()
         host = loop._limits.host._replace(capacity=host_bytes)
         loop.scheduler = Scheduler(replace(loop._limits, **{"snapshot_interval": 0, "host": host, **limits}))
@@ -171,7 +171,7 @@ def test_a_chat_and_its_next_turn(fresh):
 def test_after_a_hit_the_cached_image_is_not_encoded_again(fresh):
     llm = fresh()
     generate(llm, [PROMPTS["one"] | {"checkpoint_positions": [OPENING]}], ONE_TOKEN)
-    llm._loop.scheduler.images.embeddings.reset()
+    llm._core.scheduler.images.embeddings.reset()
     assert run(llm, "several") + run(llm, "large") == [EXPANDED_OPENING] * 2
     assert llm.stats().images_encoded == 1 + 2 + 1
 
@@ -179,10 +179,10 @@ def test_after_a_hit_the_cached_image_is_not_encoded_again(fresh):
 def test_a_hit_inside_an_image(fresh):
     llm = fresh(snapshot_interval=60, reserves_boundaries=False)
     generate(llm, [image_prompt(PROMPTS["several"]["prompt_token_ids"][:23], images_of("several")[:2])], ONE_TOKEN)
-    for node in next(iter(llm._loop.scheduler.cache.forest.roots.values())).descendants():
+    for node in next(iter(llm._core.scheduler.cache.forest.roots.values())).descendants():
         if node.end > 60:
-            llm._loop.scheduler.cache.purge(node)
-    llm._loop.scheduler.images.embeddings.reset()
+            llm._core.scheduler.cache.purge(node)
+    llm._core.scheduler.images.embeddings.reset()
     assert run(llm, "several") == [60]
     assert llm.stats().images_encoded == 2 + 2
 
@@ -200,7 +200,7 @@ def test_text_beside_images_is_what_an_engine_without_the_tower_gives(fresh, tex
     results = generate(fresh(), [PROMPTS["one"], tokens(30, 9), PROMPTS["other_opening"]], PARAMS)
     (alone,) = generate(text_only, [tokens(30, 9)], PARAMS)
     np.testing.assert_allclose(logprob_table(results[1].outputs[0]), logprob_table(alone.outputs[0]), atol=1e-3, rtol=0)
-    assert text_only._loop.runner.programs.tower is None
+    assert text_only._core.runner.programs.tower is None
     with pytest.raises(ValueError, match="limit_mm_per_prompt allows none"):
         generate(text_only, [PROMPTS["one"]])
 
@@ -221,7 +221,7 @@ def test_preempted_requests_keep_their_positions(fresh, host_bytes):
         llm.engine.add_request(name, PROMPTS[name], PARAMS)
     llm.engine.step()
     assert llm.stats().running_sequences == 2
-    cache = llm._loop.scheduler.cache
+    cache = llm._core.scheduler.cache
     cache.take_pages(cache.num_available_pages - 5)  # too few are left for both answers
     outputs = drain(llm)
     assert llm.stats().preemptions > 0
@@ -345,9 +345,9 @@ def command(fresh, folder, monkeypatch, tmp_path):
 
     def run(name, *arguments, lines=""):
         llm, requests = fresh(), []
-        submit = llm._loop.submit
-        monkeypatch.setattr(llm._loop, "submit", lambda new, *a, **k: (requests.extend(new), submit(new, *a, **k)))
-        monkeypatch.setattr("serving.cli.LLM", lambda **_: llm)
+        submit = llm._core.submit
+        monkeypatch.setattr(llm._core, "submit", lambda new, *a, **k: (requests.extend(new), submit(new, *a, **k)))
+        monkeypatch.setattr("serving.cli.commands.LLM", lambda **_: llm)
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))
         flags = [f"--image={tmp_path / f'{index}.jpg'}" for index in range(2)]
         status = main([name, str(folder), *arguments, *flags, "--max-tokens=2"])

@@ -12,10 +12,10 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.numpy import save_file
 
 from hybridlm import LLM, SamplingParams
-from hybridlm.models.checkpoint import Checkpoint
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.weights import size_in_bytes
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import qwen3_5
-from hybridlm.models.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner.device import Device
 from hybridlm.runner.programs import pool_sizes
@@ -73,9 +73,9 @@ def test_offline_the_hub_cache_needs_only_the_files_that_decide_answers(tiny_mod
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     if absent == "generation_config.json":
         with pytest.raises(ValueError, match=f"lacks {absent}"):
-            Checkpoint("someone/model", None)
+            ModelFiles("someone/model", None)
     else:
-        assert Checkpoint("someone/model", None).shards() == Checkpoint(tiny_model, None).shards()
+        assert ModelFiles("someone/model", None).shards() == ModelFiles(tiny_model, None).shards()
 
 
 def test_generation_config_gives_the_settings_of_a_call_that_has_none(tiny_model, tmp_path, oracle):

@@ -70,8 +70,8 @@ def test_ending_a_stream_aborts_its_request(llm, how):
 def test_a_stream_may_be_closed_in_the_middle_of_a_step(llm, oracle, monkeypatch):
     stream = llm.stream(prompt(tokens(9, 1)), greedy(500))
     next(stream)
-    dispatch = llm._loop.runner.dispatch
-    monkeypatch.setattr(llm._loop.runner, "dispatch", lambda *args: (stream.close(), dispatch(*args))[1])
+    dispatch = llm._core.runner.dispatch
+    monkeypatch.setattr(llm._core.runner, "dispatch", lambda *args: (stream.close(), dispatch(*args))[1])
     oracle.assert_right(generate(llm, [tokens(9, 2)]))
     assert_nothing_is_held(llm)
 
@@ -80,9 +80,9 @@ def test_a_stream_may_be_closed_in_the_middle_of_a_step(llm, oracle, monkeypatch
 def test_ctrl_c_aborts_the_call_and_keeps_the_engine_and_its_cache(llm, oracle, monkeypatch):
     generate(llm, [prompt(tokens(50, 1), 40)])
     llm.engine.add_request("bystander", prompt(tokens(9, 3)), greedy())
-    dispatch = llm._loop.runner.dispatch
+    dispatch = llm._core.runner.dispatch
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._loop.runner, "dispatch", lambda *a: (signal.raise_signal(signal.SIGINT), dispatch(*a))[1])
+        patch.setattr(llm._core.runner, "dispatch", lambda *a: (signal.raise_signal(signal.SIGINT), dispatch(*a))[1])
         generate(llm, [tokens(50, 2)], greedy(500))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     results = generate(llm, [[*tokens(40, 1), 7]])
@@ -97,20 +97,20 @@ def test_ctrl_c_before_a_call_is_submitted_harms_no_other(llm, oracle, monkeypat
 
     llm.engine.add_request("bystander", prompt(tokens(9, 3)), greedy())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._loop, "submit", interrupted)
+        patch.setattr(llm._core, "submit", interrupted)
         generate(llm, [tokens(9, 2)])
     oracle.assert_right([drain(llm)["bystander"]])
 
 
 def test_a_failed_step_ends_the_open_requests_and_the_engine_goes_on(llm, oracle, monkeypatch):
     def lose_the_pools(*_):
-        jax.tree.map(lambda array: array.delete(), llm._loop.runner.memory)
+        jax.tree.map(lambda array: array.delete(), llm._core.runner.memory)
         raise RuntimeError("device lost")
 
     llm.engine.add_request("open", prompt(tokens(50, 1), 40), greedy(30))
     llm.engine.step()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="device lost"):
-        patch.setattr(llm._loop.runner, "dispatch", lose_the_pools)
+        patch.setattr(llm._core.runner, "dispatch", lose_the_pools)
         generate(llm, [tokens(9, 2)])
     assert drain(llm)["open"].outputs[0].finish_reason == "error"
     oracle.assert_right(generate(llm, [tokens(50, 1)]))
@@ -147,7 +147,7 @@ def test_pools_are_updated_in_place(make_llm):
     llm = make_llm(ring=RING, host_bytes=AMPLE_HOST, snapshot_interval=50, max_model_len=140, kv_cache_tokens=140)
 
     def addresses():
-        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(llm._loop.runner.memory)]
+        return [array.unsafe_buffer_pointer() for array in jax.tree.leaves(llm._core.runner.memory)]
 
     before = addresses()
     for _ in range(2):
@@ -161,7 +161,7 @@ def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
     limits = {"kv_cache_tokens": 200_000, "num_snapshot_slots": 5000, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     runner = LLM(
         tiny_model, dtype=dtype, enable_linear_replayssm=replay, host_cache_bytes=1 << 20, **limits
-    )._loop.runner
+    )._core.runner
     sizes = [array.nbytes for pool in runner.memory.pools for array in pool[:2]]
     for (kind, _), program in runner.programs._compiled.items():
         assert program.memory_analysis().temp_size_in_bytes < min(sizes), kind

@@ -8,8 +8,8 @@ import pytest
 
 from hybridlm import LLM
 from hybridlm.layers.rotary import frequencies
-from hybridlm.models.checkpoint import Checkpoint
-from hybridlm.models.convert import convert_model
+from hybridlm.loading.convert import convert_model
+from hybridlm.loading.model_files import ModelFiles
 from hybridlm.options import Options
 from tests.checkpoints import tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, assert_as_recorded, cached, generate, greedy, prompt
@@ -24,14 +24,14 @@ LLAMA3 = family_config("llama")["rope_scaling"]
 
 
 def read(folder, config, overrides=None):
-    return Checkpoint(write_checkpoint(folder, config), None, None, overrides).config
+    return ModelFiles(write_checkpoint(folder, config), None, None, overrides).config
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_changed_config_matches_transformers_and_has_a_cache_of_its_own(family_model, make_llm, tmp_path, variant):
     family, overrides = VARIANTS[variant]
     llm = LLM(family_model(family), hf_overrides=overrides, dtype="float32", enforce_eager=True, **LIMITS)
-    del llm._loop.runner.buckets.tokens[:-1]
+    del llm._core.runner.buckets.tokens[:-1]
     results = [generate(llm, [prompt(LONG, 200)], greedy(4, logit_bias=None))[0] for _ in range(2)]
     assert_as_recorded(RECORDED, [f"{variant}.long"] * 2, results)
     assert cached(results) == [0, 300]
@@ -96,7 +96,7 @@ def test_the_finer_settings_of_yarn(tmp_path, settings, gain, rate):
 def test_converted_weights_keep_the_overrides(family_model, tmp_path):
     overrides = {"rope_scaling": YARN}
     convert_model(Options(model=family_model("qwen3"), hf_overrides=overrides), tmp_path)
-    assert Checkpoint(tmp_path, None).config == Checkpoint(family_model("qwen3"), None, None, overrides).config
+    assert ModelFiles(tmp_path, None).config == ModelFiles(family_model("qwen3"), None, None, overrides).config
     assert json.loads((tmp_path / "config.json").read_text())["rope_parameters"]["factor"] == 4
 
 

@@ -81,7 +81,7 @@ def test_results_and_cached_tokens_equal_one_devices(make_llm, family, devices, 
 
 
 def test_each_device_holds_its_share_and_kv_heads_are_repeated(make_llm):
-    one, four = (make_llm(family="qwen3_5_moe", devices=devices)._loop.runner for devices in (1, 4))
+    one, four = (make_llm(family="qwen3_5_moe", devices=devices)._core.runner for devices in (1, 4))
 
     def held(tree):
         return sum(array.addressable_shards[-1].data.nbytes for array in jax.tree.leaves(tree))

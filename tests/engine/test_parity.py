@@ -82,7 +82,7 @@ def test_bfloat16_errs_no_more_than_twice_as_much_as_transformers(make_llm, back
 
 def test_the_weights_remember_so_a_lost_state_would_show(llm):
     generate(llm, [prompt(PROMPTS["long"], 285)])
-    runner = llm._loop.runner
+    runner = llm._core.runner
     wiped = [pool._replace(states=pool.states * 0) if hasattr(pool, "states") else pool for pool in runner.memory.pools]
     runner.memory = runner.memory._replace(pools=wiped)
     (result,) = generate(llm, [[*PROMPTS["long"][:-1], 7]], PARAMS)

@@ -96,7 +96,7 @@ def test_a_neighbour_whose_logits_are_not_finite_changes_nothing(llm):
 
 
 def test_logits_exist_for_a_few_positions_at_a_time(llm, monkeypatch):
-    programs, sizes = llm._loop.runner.programs, []
+    programs, sizes = llm._core.runner.programs, []
     get = type(programs).__getitem__
     monkeypatch.setattr(type(programs), "__getitem__", lambda self, id_: sizes.append(id_) or get(self, id_))
     generate(llm, [tokens(1000, 1)], greedy(1, prompt_logprobs=20))

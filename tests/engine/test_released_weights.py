@@ -20,7 +20,7 @@ def released():
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         pytest.skip(f"{MODEL} cannot be had from the Hugging Face hub: {error}")
     llm = LLM(MODEL, dtype="float32", enforce_eager=True, max_num_batched_tokens=256, kv_cache_tokens=2048)
-    del llm._loop.runner.buckets.tokens[:-1]  # each program takes seconds to compile
+    del llm._core.runner.buckets.tokens[:-1]  # each program takes seconds to compile
     return llm
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from hybridlm import SamplingParams
-from hybridlm.request_factory import RequestFactory
+from hybridlm.engine.factory import RequestFactory
 from hybridlm.runner import sampler
 from hybridlm.runner.row_settings import RowSettings, Sampling, sampler_inputs
-from hybridlm.token_rules import TokenRules
+from hybridlm.runner.token_rules import TokenRules
 from tests.checkpoints import CONFIG_EOS
 from tests.engine.support import POISON, cached, generate, greedy, logprob_table
 from tests.prompts import tokens
@@ -197,9 +197,9 @@ def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
 
 def test_only_running_completions_have_a_copy_of_the_prompt(llm):
     request = llm._factory.from_prompt({"prompt_token_ids": tokens(300, 1)}, greedy(2, n=60, logprobs=None))
-    llm._loop.submit([request])
+    llm._core.submit([request])
     while not request.finished:
         lists = {id(each.sequence.tokens) for each in request.completions if len(each.sequence.tokens) >= 300}
         assert len(lists) <= 1 + llm.stats().running_sequences
-        llm._loop.step()
+        llm._core.step()
     assert [len(output.token_ids) for output in request.output().outputs] == [2] * 60

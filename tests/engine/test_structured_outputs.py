@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from hybridlm import LLM, SamplingParams, StructuredOutputsParams
-from hybridlm.constraints import Constraint, ConstraintError
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.engine.constraints.matching import Constraint, ConstraintError
+from hybridlm.loading.model_files import DEMO_FOLDER
 from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import assert_nothing_is_held
 from tests.vision_checkpoint import END_OF_TEXT

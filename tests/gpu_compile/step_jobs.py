@@ -7,8 +7,8 @@ import jax
 
 from benchmarks.compiled.absent_gpu import CARDS, absent_gpus
 from benchmarks.compiled.steps import compile_program, layer_costs, step_launches
+from hybridlm.loading.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.runner.definition import ProgramId

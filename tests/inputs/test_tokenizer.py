@@ -97,7 +97,7 @@ def test_broken_files_are_refused_with_the_folders_name(tmp_path, contents):
 def test_transformers_is_imported_late_and_quietly():
     script = """
 import logging, os, pathlib, sys
-import hybridlm.detokenizer, hybridlm.inputs
+import hybridlm.engine.detokenizer, hybridlm.inputs
 assert "transformers" not in sys.modules
 before = {name for name in os.environ if "TRANSFORMERS" in name}
 hybridlm.inputs.load_tokenizer(pathlib.Path(sys.argv[1]), trust_remote_code=False)

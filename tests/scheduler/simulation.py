@@ -12,12 +12,12 @@ import numpy as np
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.cache.transfers import Install, Offload
+from hybridlm.engine.scoring import ScoreRequest
 from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Query, Scheduler, Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
-from hybridlm.scoring import ScoreRequest
 
 POISON = 99
 """A token that acts as NaN does: it spoils its whole segment, and whatever reads that."""

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from hybridlm.request_factory import RequestFactory
+from hybridlm.engine.factory import RequestFactory
 from hybridlm.runner.runner import Runner
 from hybridlm.scheduler import Query
 from serving.cli import main

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from hybridlm import SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.loading.model_files import DEMO_FOLDER
 from serving.client import Client
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub

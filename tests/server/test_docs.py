@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import load
-from serving.server.settings import add_server_flags
+from serving.grpc.settings import add_server_flags
 from tests.server.support import LIMIT_FLAGS
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from hybridlm import SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
-from serving.client_group import Group
+from hybridlm.loading.model_files import DEMO_FOLDER
+from serving.grpc.client_group import Group
+from serving.grpc.engine_settings import CallSettings
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
-from serving.server.engine_settings import CallSettings
 from tests.server.support import GREEDY, status
 
 PROMPT = "Product:"

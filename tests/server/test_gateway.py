@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from hybridlm import SamplingParams
-from hybridlm.models.checkpoint import DEMO_FOLDER
+from hybridlm.loading.model_files import DEMO_FOLDER
 from tests.server.support import ANSWERS, COLOR_SCHEMA, EXAMPLE, LISTING, MARKER, QUESTIONS, Server, fetch, until
 
 ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]

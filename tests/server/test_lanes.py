@@ -8,12 +8,13 @@ from unittest.mock import Mock
 
 from PIL import Image
 
-from hybridlm import SamplingParams, StructuredOutputsParams, grammar_trial
+from hybridlm import SamplingParams, StructuredOutputsParams
+from hybridlm.engine.constraints import grammar_trial
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.request import RequestRules
 from hybridlm.inputs.budget import Cancelled
 from hybridlm.inputs.images.photos import PhotoReader
-from hybridlm.request import RequestRules
-from hybridlm.request_factory import RequestFactory
-from serving.server.dispatcher import Dispatcher, Submission
+from serving.grpc.dispatcher import Dispatcher, Submission
 from tests.inputs.support import demo_tokenizer
 from tests.inputs.test_images import PNG, png_header, settings_of
 from tests.photos import SLOT, image_prompt

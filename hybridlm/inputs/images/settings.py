@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridlm.validation import integer, number, unsupported
+from hybridlm.inputs.validation import integer, number, unsupported
 
 CHANNELS = 3
 MAX_ASPECT_RATIO = 200

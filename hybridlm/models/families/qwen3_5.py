@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hybridlm.inputs.validation import integer
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.layers.mlp import MLPConfig
@@ -10,7 +11,6 @@ from hybridlm.models.decoder import DecoderConfig, FeedForwardConfig, LayerConfi
 from hybridlm.models.positions import Positions, read_positions
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source, in_layer, under
-from hybridlm.validation import integer
 
 NAME = "Qwen3.5"
 MODEL_TYPES: tuple[str, ...] = ("qwen3_5", "qwen3_5_text")

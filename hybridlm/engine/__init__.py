@@ -1,0 +1,33 @@
+"""The one way into the engine. `serving` imports this package and `hybridlm`, and nothing below them."""
+
+from hybridlm.engine.arguments import (
+    Conversation,
+    ParamsPerPrompt,
+    as_candidates,
+    as_conversations,
+    as_prompts,
+    build_each,
+)
+from hybridlm.engine.core import Engine
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.job import Job
+from hybridlm.engine.request import Request, RequestRules
+from hybridlm.engine.scoring import ScoreRequest
+from hybridlm.engine.startup import EngineParts, start
+from hybridlm.inputs import Prompt, Tokenizer
+from hybridlm.inputs.budget import Budget, Cancelled, OverBudget
+from hybridlm.inputs.byte_level import is_byte_level, token_bytes
+from hybridlm.inputs.chat import Chat
+from hybridlm.inputs.errors import describe, summarize, utf8
+from hybridlm.inputs.images import PreprocessedImage
+from hybridlm.inputs.images.photos import as_file
+from hybridlm.inputs.images.prepared import PreparedImage
+from hybridlm.inputs.messages import prepare_message, take_images
+from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
+from hybridlm.inputs.validation import boolean, integer, number, unsupported
+from hybridlm.loading.convert import convert_model
+from hybridlm.loading.model_files import DEMO_FOLDER
+from hybridlm.options import Options
+from hybridlm.outputs import FinishReason
+from hybridlm.sampling_params import MAX_COMPLETIONS
+from hybridlm.saved_cache.folder import check_is_ours, holds_a_save

@@ -1,0 +1,1 @@
+"""Structured outputs: from a schema, a pattern or choices to a mask for each token."""

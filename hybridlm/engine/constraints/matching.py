@@ -1,0 +1,176 @@
+"""Which tokens may come next in a structured output, by llguidance.
+
+It is imported at the first constraint, so that the engine runs from a source tree on a machine that lacks it.
+"""
+
+import re
+import threading
+import time
+from collections import OrderedDict
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridlm.engine.constraints.grammar_source import Form
+from hybridlm.engine.constraints.grammar_trial import GrammarTrials
+from hybridlm.inputs import Tokenizer
+from hybridlm.inputs.budget import Budget
+from hybridlm.runner.sampler import mask_words
+from hybridlm.structured_outputs import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_CACHED_GRAMMARS = 128
+_MAX_REASON_LENGTH = 400
+_SECONDS_PER_MASK = 0.05
+_SPARE_MASK_SECONDS = 1.0
+
+
+class ConstraintError(Exception):
+    """llguidance has given up on an answer, at one of its limits on work or memory."""
+
+
+class MaskAllowance:
+    """Every request waits while the engine's thread makes a mask, so the answers of one request share a limit."""
+
+    def __init__(self) -> None:
+        self._spare_seconds = _SPARE_MASK_SECONDS
+
+    def compute_mask(self, matcher: "LLMatcher") -> bytes:
+        if self._spare_seconds < 0:
+            raise ConstraintError(
+                f"its masks have taken over {_SPARE_MASK_SECONDS:g} s of processor time beyond the limit of "
+                f"{_SECONDS_PER_MASK:g} s a token"
+            )
+        started = time.thread_time()
+        mask = matcher.compute_bitmask()
+        seconds = time.thread_time() - started
+        self._spare_seconds = min(_SPARE_MASK_SECONDS, self._spare_seconds + _SECONDS_PER_MASK - seconds)
+        return mask
+
+
+class Grammar(NamedTuple):
+    """For the answers of one request."""
+
+    start: "LLMatcher"
+    """Never advanced: each answer takes a copy."""
+    eos_token_ids: frozenset[int]
+    vocab_size: int
+    allowance: MaskAllowance
+
+
+class GrammarCompiler:
+    """Any thread may call it. The vocabulary is indexed when the first constraint comes."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._trials = GrammarTrials()
+        # A refusal is kept too, as its reason: a batch file may have the same slow constraint on every line.
+        self._recent: OrderedDict[Form, LLMatcher | str] = OrderedDict()
+        self._recent_lock = threading.Lock()
+
+    def compile(self, params: StructuredOutputsParams, budget: Budget | None = None) -> Grammar:
+        vocabulary = self._index_vocabulary()
+        form = Form(str(params.json) if params.json else None, params.regex, tuple(params.choice or ()))
+        with self._recent_lock:
+            start = self._recent.get(form)
+        if start is None:
+            try:
+                start = self._compile_anew(form, vocabulary, budget or Budget())
+            except ValueError as error:
+                start = str(error)
+        with self._recent_lock:
+            self._recent[form] = start
+            self._recent.move_to_end(form)
+            if len(self._recent) > _CACHED_GRAMMARS:
+                self._recent.popitem(last=False)
+        if isinstance(start, str):
+            raise ValueError(start)
+        return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size, MaskAllowance())
+
+    def _compile_anew(self, form: Form, vocabulary: "LLTokenizer", budget: Budget) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        budget.spend()
+        # What the trial takes is taken again below.
+        source = self._trials.tried_source(form, lambda seconds: budget.spend(2 * seconds))
+        budget.spend()
+        start = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        first = start.deep_copy()
+        first.compute_bitmask()  # a grammar that nothing matches shows only here
+        if reason := first.get_error() or " ".join(start.get_grammar_warnings()):
+            raise ValueError(f"The {form.name} is invalid or not supported: {_shortened(reason)}")
+        return start
+
+    def _index_vocabulary(self) -> "LLTokenizer":
+        if self._tokenizer is None:
+            raise ValueError("structured_outputs needs a tokenizer, and the model's folder has none.")
+        with self._lock:
+            if self._vocabulary is None:
+                from llguidance.hf import from_tokenizer
+
+                size = max(self._vocab_size, len(self._tokenizer))
+                self._vocabulary = from_tokenizer(self._tokenizer, size, sorted(self._eos_token_ids) or None)
+            return self._vocabulary
+
+
+class Constraint:
+    """Follows one answer. It can end only where its text is whole, by one of `end_token_ids` or by itself."""
+
+    def __init__(self, grammar: Grammar, end_token_ids: frozenset[int], min_tokens: int) -> None:
+        self._grammar = grammar
+        self._end_token_ids = end_token_ids
+        self._tokens_due = min_tokens
+        self._matcher: LLMatcher | None = None  # until the first token, so that a long queue holds no copies
+        self._may_end_with: frozenset[int] = frozenset()
+
+    @property
+    def complete(self) -> bool:
+        """Nothing can follow the text so far."""
+        return self._matcher is not None and self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def allowed_tokens(self) -> NDArray[np.uint32]:
+        """A bit for each token, lowest first. Call it before each token is drawn."""
+        matcher = self._matcher = self._matcher or self._grammar.start.deep_copy()
+        vocab_size, eos_token_ids = self._grammar.vocab_size, self._grammar.eos_token_ids
+        words = np.frombuffer(self._grammar.allowance.compute_mask(matcher), np.uint32)[: mask_words(vocab_size)].copy()
+        if matcher.is_error():
+            raise ConstraintError(_shortened(matcher.get_error()))
+        for token in (*eos_token_ids, *range(vocab_size, 32 * len(words))):
+            words[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
+        self._may_end_with = frozenset()
+        if not words.any():  # whatever min_tokens and ignore_eos ask for
+            if not matcher.is_accepting():
+                raise ConstraintError("no token of the model can continue the text")
+            self._may_end_with = eos_token_ids
+        elif self._tokens_due <= 0 and matcher.is_accepting():
+            self._may_end_with = self._end_token_ids
+        for token in self._may_end_with:
+            words[token // 32] |= np.uint32(1 << token % 32)
+        return words
+
+    def ends_with(self, token: int) -> bool:
+        """Take in the token that was drawn. If it does not end the answer, it is text."""
+        assert self._matcher is not None
+        if token in self._may_end_with:
+            return True
+        self._matcher.consume_token(token)  # a failure shows in the next mask
+        self._tokens_due -= 1
+        return False
+
+
+def _shortened(reason: str) -> str:
+    """Without the listing of our own rules, and the place in them."""
+    if reason.startswith("panic"):
+        return "it is too large or too complex for llguidance"
+    reason = re.sub(
+        r"^(at )?\d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>|Enable 'coerce_one_of'.*", "", reason, flags=re.S
+    )
+    reason = " ".join(reason.replace("NoExtensionBias", "nothing matches it").split())
+    return reason if len(reason) <= _MAX_REASON_LENGTH else f"{reason[:200]} ... {reason[-200:]}"

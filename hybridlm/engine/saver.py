@@ -1,0 +1,83 @@
+"""Moves the cache's entries between a running loop and a folder, one part at a time."""
+
+import logging
+import os
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+from hybridlm.cache.entries import Entry, put_back, take_apart
+from hybridlm.cache.transfers import Block
+from hybridlm.engine.core import Engine
+from hybridlm.layers.vision import VisionTower
+from hybridlm.loading.fingerprint import fingerprint, vision_fingerprint
+from hybridlm.models.decoder import Decoder
+from hybridlm.saved_cache.folder import Reader, writing
+from hybridlm.saved_cache.parts import SavedEntries, write_entries
+
+logger = logging.getLogger(__name__)
+
+
+class CacheSaver:
+    def __init__(self, loop: Engine, model: Decoder, tower: VisionTower | None, *, caching: bool) -> None:
+        self._core = loop
+        self._model = model
+        self._tower = tower
+        self._caching = caching
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._model)
+
+    @cached_property
+    def _vision_fingerprint(self) -> str | None:
+        return None if self._tower is None else vision_fingerprint(self._model, self._tower)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        header = {"dtype": self._model.dtype.name, "model": self._fingerprint, "vision": self._vision_fingerprint}
+        with self._core.paused(), writing(_folder(path), header) as writer:
+            write_entries(writer, self._filled_entries(), self._core.runner.mover.whole)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        reader = Reader(_folder(path))
+        if (dtype := reader.header["dtype"]) != self._model.dtype.name:
+            raise ValueError(f"The prefix cache in {path} was saved with dtype {dtype}, not {self._model.dtype.name}.")
+        if reader.header["model"] != self._fingerprint:
+            raise ValueError(f"The prefix cache in {path} was saved from another model: its weights or config differ.")
+        if self._tower is not None and reader.header.get("vision") not in (None, self._vision_fingerprint):
+            raise ValueError(f"The prefix cache in {path} was saved from another model: its vision tower differs.")
+        reader.verify()
+        if not self._caching:
+            logger.warning("Nothing is loaded from %s, as enable_prefix_caching is off.", path)
+            return
+
+        saved = SavedEntries(reader, self._core.runner.mover.spread)
+        left_out = with_images = 0
+        with self._core.paused():
+            for index in range(len(saved)):
+                label, tokens, state = saved.read(index)
+                if self._tower is None and (tokens < 0).any():
+                    with_images += 1  # it could never hit, and a later save could not say which tower made it
+                    continue
+                block = Block("slot", 1, self._core.runner.mover.pin(state))
+                with self._core.editing_cache() as cache:
+                    left_out += not put_back(cache, label, tokens, block, partial(saved.pages_between, index))
+        if with_images:
+            logger.warning("%d prefixes in %s are left out, as this engine serves no images.", with_images, path)
+        if left_out:
+            logger.warning("%d of the %d prefixes in %s do not fit this engine's pools.", left_out, len(saved), path)
+
+    def _filled_entries(self) -> Iterator[Entry]:
+        entries = take_apart(self._core.scheduler.cache)
+        while True:
+            with self._core.editing_cache():
+                entry = next(entries, None)
+            if entry is None:
+                return
+            yield entry
+
+
+def _folder(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ValueError(f"The path of a prefix cache must name a folder, got {path!r}.")
+    return Path(path).expanduser()

@@ -1,0 +1,63 @@
+"""Writes a model again as a folder of converted weights, with its config and tokenizer."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from hybridlm.loading.converted import write_weights
+from hybridlm.loading.model_files import CONVERTED_DATA, ModelFiles
+from hybridlm.loading.storage import sync
+from hybridlm.loading.vision import Vision, find_vision
+from hybridlm.loading.weights import read_weights
+from hybridlm.models.decoder import Decoder
+from hybridlm.options import Options
+
+
+def convert_model(options: Options, destination: str | os.PathLike[str]) -> None:
+    """With dtype auto, tensors stay as stored, but FP8 is bfloat16. A failure leaves the destination as it was."""
+    if not os.fspath(destination) or "://" in os.fspath(destination):
+        raise ValueError(f"The destination must be a local folder, got {os.fspath(destination)!r}.")
+    folder = Path(destination).expanduser()
+    try:
+        is_new = not folder.exists()
+        if not is_new and (not folder.is_dir() or any(folder.iterdir())):
+            raise ValueError(f"{destination} exists already. Give a new folder, or an empty one.")
+        checkpoint = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
+        (folder / CONVERTED_DATA).mkdir(parents=True)  # of two runs at once, only one gets past this
+        try:
+            _write(checkpoint, options, folder)
+        except BaseException:
+            _empty(folder)
+            if is_new:
+                folder.rmdir()
+            raise
+    except OSError as error:
+        raise ValueError(f"Cannot write the converted model to {destination}: {error}") from error
+
+
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _write(checkpoint: ModelFiles, options: Options, folder: Path) -> None:
+    model = Decoder(checkpoint.config, "bfloat16" if options.dtype == "auto" else options.dtype)
+    vision = find_vision(checkpoint, options, model.dtype)
+    tower = vision.tower if isinstance(vision, Vision) else None
+    weights = read_weights(model, tower, checkpoint)
+    keep = options.dtype == "auto"
+    write_weights(folder, ((name, whole if keep else whole.astype(param.dtype)) for name, param, whole in weights))
+    for path in checkpoint.small_files():
+        copy = folder / path.relative_to(checkpoint.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    outdated = {"quantization_config", *(["vision_config"] if tower is None else [])}
+    settings = {key: value for key, value in checkpoint.settings.items() if key not in outdated}
+    # Last, as no folder loads without it.
+    sync(*folder.rglob("*"), folder)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    sync(folder / "config.json", folder)

@@ -1,0 +1,92 @@
+"""The converted weights: a manifest, and Orbax checkpoints of the whole parameters under the engine's own names.
+
+docs/models.md describes the format.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from hybridlm.loading.model_files import CONVERTED_DATA, CONVERTED_MANIFEST, ModelFiles
+from hybridlm.loading.storage import restore_arrays, save_arrays
+from hybridlm.models.sources import MISMATCH_ADVICE, Reading
+
+FORMAT = "hybridlm weights"
+VERSION = 1
+_PART_BYTES = 256 << 20
+"""A part ends with the tensor that takes it past this size. It bounds the host memory for converting and loading."""
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    records: dict[str, Any] = {}
+    part: dict[str, np.ndarray] = {}
+    number = 0
+    for name, tensor in tensors:
+        if sum(array.nbytes for array in part.values()) >= _PART_BYTES:
+            _save_part(folder, number, part)
+            part, number = {}, number + 1
+        part[name] = np.array(tensor, order="C")  # not a view, which would hold its file open
+        records[name] = {"part": number, "shape": tensor.shape, "crc32": _checksum(part[name])}
+    _save_part(folder, number, part)
+    (folder / CONVERTED_MANIFEST).write_text(json.dumps({"format": FORMAT, "version": VERSION, "tensors": records}))
+
+
+def _save_part(folder: Path, number: int, part: dict[str, np.ndarray]) -> None:
+    # Compression would save a fifth of the space, and double the time to load.
+    save_arrays(folder / CONVERTED_DATA / str(number), part, compress=False)
+
+
+class ConvertedWeights:
+    """Holds one part at a time, so read them in order."""
+
+    def __init__(self, checkpoint: ModelFiles) -> None:
+        manifest = checkpoint.read_json(CONVERTED_MANIFEST)
+        if manifest.get("format") != FORMAT or not isinstance(manifest.get("tensors"), dict):
+            raise ValueError(
+                f"{checkpoint.folder} holds no converted weights: {CONVERTED_MANIFEST} is missing or not as it was "
+                "written. `hybridlm convert` makes them."
+            )
+        if manifest.get("version") != VERSION:
+            raise ValueError(
+                f"The weights in {checkpoint.folder} have format version {manifest.get('version')!r}, and this release "
+                f"reads up to version {VERSION}. Upgrade hybridlm."
+            )
+        self._records = manifest["tensors"]
+        self._data = checkpoint.fetch([f"{CONVERTED_DATA}/*"]) / CONVERTED_DATA
+        self._held: dict[str, np.ndarray] = {}
+
+    def find(self, name: str, shape: tuple[int, ...]) -> Reading:
+        match self._records.get(name):
+            case {"part": int(part), "shape": [*stored], "crc32": checksum}:
+                if tuple(stored) != shape:
+                    raise ValueError(
+                        f"The tensor {name} has shape {tuple(stored)}, but config.json needs {shape}. {MISMATCH_ADVICE}"
+                    )
+                if not (self._data / str(part)).is_dir():
+                    raise self._damaged(part, "It is missing")
+                return Reading(str(part), partial(self._read, name, part, checksum))
+        raise ValueError(f"The tensor {name} is missing from {CONVERTED_MANIFEST}. {MISMATCH_ADVICE}")
+
+    def _read(self, name: str, part: int, checksum: int, _dtype: DTypeLike) -> np.ndarray:
+        if name not in self._held:
+            self._held = {}  # before the next one comes
+            try:
+                self._held = restore_arrays(self._data / str(part))
+            except Exception as error:  # Orbax and TensorStore raise many kinds
+                raise self._damaged(part, f"Orbax said: {str(error)[:200]}") from error
+        if name not in self._held or _checksum(self._held[name]) != checksum:
+            raise self._damaged(part, f"{name} is not as it was written")
+        return self._held.pop(name)
+
+    def _damaged(self, part: int, detail: str) -> ValueError:
+        return ValueError(f"Cannot read the weights in {self._data / str(part)}. {detail}. Convert the model again.")
+
+
+def _checksum(tensor: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(tensor).view(np.uint8).data)

@@ -1,0 +1,46 @@
+"""Decides whether an engine serves images, and with which tower and settings."""
+
+import logging
+from typing import NamedTuple
+
+from jax.typing import DTypeLike
+
+from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
+from hybridlm.inputs.images.settings import read_settings
+from hybridlm.layers.vision import VisionTower
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.models.families import qwen_vision
+from hybridlm.options import Options
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_IMAGES_PER_PROMPT = 999  # as in vLLM
+
+
+class Vision(NamedTuple):
+    tower: VisionTower
+    settings: ImageSettings
+
+
+def find_vision(checkpoint: ModelFiles, options: Options, dtype: DTypeLike) -> Vision | NoImages:
+    """The tower has only shapes so far."""
+    limit = (options.limit_mm_per_prompt or {}).get("image", DEFAULT_IMAGES_PER_PROMPT)
+    if not checkpoint.settings.get("vision_config"):
+        return NO_TOWER
+    if not limit:
+        return NoImages("limit_mm_per_prompt allows none")
+    processor = checkpoint.image_processor()
+    if not processor:
+        logger.warning("Only text is served: the model has a vision tower, but no preprocessor_config.json.")
+        return NoImages("the model has no preprocessor_config.json")
+    config = qwen_vision.tower_config(checkpoint.settings, checkpoint.config.hidden_size)
+    token_id, video_token_id = qwen_vision.placeholder_ids(checkpoint.settings, checkpoint.config.vocab_size)
+    settings = read_settings(
+        processor,
+        options.mm_processor_kwargs or {},
+        config.patch,
+        token_id=token_id,
+        video_token_id=video_token_id,
+        max_per_prompt=limit,
+    )
+    return Vision(VisionTower(config, dtype), settings)

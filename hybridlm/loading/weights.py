@@ -1,0 +1,97 @@
+"""Fills a model that has only shapes, from a checkpoint or with random values."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from tqdm.auto import tqdm
+
+from hybridlm.layers.dense import LayerNorm, RMSNorm
+from hybridlm.layers.mamba2 import GroupNorm
+from hybridlm.layers.vision import VisionTower
+from hybridlm.loading.converted import ConvertedWeights
+from hybridlm.loading.model_files import TOWER_PREFIX, ModelFiles
+from hybridlm.loading.safetensors_files import SafetensorsFiles
+from hybridlm.models.decoder import Decoder
+from hybridlm.parallel.group import DeviceGroup, bytes_per_device
+
+
+def size_in_bytes(arrays: Any) -> int:
+    """Of any tree of arrays or shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
+def parameters(model: nnx.Module) -> dict[str, nnx.Param[Any]]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+
+
+def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
+    return sum(bytes_per_device(param.get_value(), param.split, devices) for param in parameters(model).values())
+
+
+def read_weights(
+    model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str = "auto"
+) -> Iterator[tuple[str, nnx.Param[Any], np.ndarray]]:
+    """Check every tensor's name and shape, then give each parameter's name and whole value, one at a time.
+
+    A value has the dtype that it is stored in, or the parameter's if that is FP8.
+    """
+    converted = load_format == "orbax" or (load_format == "auto" and checkpoint.is_converted)
+    files = ConvertedWeights(checkpoint) if converted else SafetensorsFiles(checkpoint)
+    params = parameters(model)
+    readings = {name: files.find(name, param.shape) for name, param in params.items()}
+    if tower is not None:
+        tower_params = {TOWER_PREFIX + name: param for name, param in parameters(tower).items()}
+        try:
+            readings |= {name: files.find(name, param.shape) for name, param in tower_params.items()}
+        except ValueError as error:
+            raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
+        params |= tower_params
+    if model.lm_head is None and isinstance(files, SafetensorsFiles):
+        files.check_head_is_tied()
+    sizes = {name: size_in_bytes(param) for name, param in params.items()}
+    total = sum(sizes.values())
+    with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
+        # Largest first within a file: its passing copies then meet a device that is still empty.
+        for name in sorted(params, key=lambda name: (readings[name].file, -sizes[name])):
+            yield name, params[name], readings[name].read(params[name].dtype)
+            progress.update(sizes[name])
+
+
+def load_weights(
+    model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str, group: DeviceGroup
+) -> None:
+    for _, param, whole in read_weights(model, tower, checkpoint, load_format):
+        param.set_value(group.place(whole, param.split, param.dtype))
+
+
+def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
+    """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's."""
+    key = jax.random.key(seed % 2**32)
+    norm_centres = {
+        id(module.weight): 1 - module.offset if isinstance(module, RMSNorm) else 1
+        for _, module in nnx.iter_modules(model)
+        if isinstance(module, RMSNorm | LayerNorm | GroupNorm)
+    }
+    for index, (name, param) in enumerate(parameters(model).items()):
+        if id(param) in norm_centres:
+            centre, radius = norm_centres[id(param)], 0.1
+        elif name.endswith("A_log"):
+            centre, radius = -3.5, 3.5
+        elif name.endswith("dt_bias"):
+            centre, radius = -1.0, 0.1
+        else:
+            inputs = param.shape[2:] if len(param.shape) == 3 else param.shape[1:]  # three axes: a stack of matrices
+            centre, radius = 0.0, (3 / math.prod(inputs or param.shape)) ** 0.5
+        whole = _uniform(key, index, centre - radius, centre + radius, param.shape, param.dtype)
+        param.set_value(group.place(whole, param.split, param.dtype))
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _uniform(key: jax.Array, index: int, low: float, high: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, low, high).astype(dtype)

@@ -1,0 +1,49 @@
+"""A chat in the terminal."""
+
+import sys
+from contextlib import closing
+from typing import Any
+
+from hybridlm import LLM, SamplingParams
+from serving.batch.reply import end_of_prompt, split_thinking
+from serving.cli.images import content_with_images
+
+
+def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images: list[str], *, thinking: bool) -> None:
+    """Until the input ends. A turn that is interrupted or refused is left out of the history.
+
+    `images` go with the first turn. If that is refused the chat ends, as they would be refused again.
+    """
+    history: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print("Ctrl-C stops an answer. Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        messages = [*history, {"role": "user", "content": content_with_images(line, images)}]
+        try:
+            history = [*messages, _answer(llm, messages, params, thinking)]
+            images = []
+        except KeyboardInterrupt:
+            print("\n[interrupted]", file=sys.stderr)
+        except ValueError as error:
+            if images:
+                raise
+            print(f"error: {error}", file=sys.stderr)
+
+
+def _answer(llm: LLM, messages: list[dict[str, Any]], params: SamplingParams, thinking: bool) -> dict[str, Any]:
+    """Prints the answer as it grows, and returns it as a message."""
+    text = ""
+    with closing(llm.stream(messages, params, chat_template_kwargs={"enable_thinking": thinking})) as stream:
+        for result in stream:
+            print(result.outputs[0].text[len(text) :], end="", flush=True)
+            text = result.outputs[0].text
+    print()
+    thought, content = split_thinking(text, end_of_prompt(llm.get_tokenizer(), result.prompt_token_ids))
+    return {"role": "assistant", "content": content} | ({} if thought is None else {"reasoning_content": thought})

@@ -1,0 +1,75 @@
+"""Command-line flags for the engine's options and for sampling."""
+
+import json
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from types import MappingProxyType
+from typing import Any
+
+from hybridlm import SamplingParams
+from hybridlm.engine import Options
+
+# Unlike `SamplingParams`, a command gives a whole answer by default, and the same one each time.
+_TERMINAL_DEFAULTS: Mapping[str, Any] = MappingProxyType({"max_tokens": 512, "temperature": 0})
+_SAMPLING_FLAGS = (
+    ("max_tokens", int),
+    ("temperature", float),
+    ("top_p", float),
+    ("top_k", int),
+    ("min_p", float),
+    ("presence_penalty", float),
+    ("frequency_penalty", float),
+    ("repetition_penalty", float),
+)
+
+
+def add_engine_flags(parser: ArgumentParser, only: Collection[str] | None = None) -> None:
+    group = parser.add_argument_group("engine options")
+    for option in fields(Options):
+        rules = option.metadata
+        if not rules or (only is not None and option.name not in only):
+            continue
+        if rules["kind"] is bool:
+            group.add_argument(_flag(option.name), action=BooleanOptionalAction, default=SUPPRESS, help=rules["help"])
+        else:
+            group.add_argument(
+                _flag(option.name),
+                type=rules["kind"],
+                choices=rules.get("choices"),
+                default=SUPPRESS,
+                help=rules["help"],
+            )
+
+
+def engine_options(arguments: Namespace) -> dict[str, Any]:
+    """The options that were given, as keywords of `LLM`."""
+    return {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """The flags that `engine_options` would read these options from."""
+    return [
+        _flag(name if value else f"no_{name}")
+        if isinstance(value, bool)
+        else f"{_flag(name)}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in options.items()
+    ]
+
+
+def add_sampling_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "The model's generation_config.json may change these defaults.")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
+    defaults = SamplingParams(**_TERMINAL_DEFAULTS)
+    for name, kind in _SAMPLING_FLAGS:
+        group.add_argument(_flag(name), type=kind, help=f"default: {getattr(defaults, name)}")
+
+
+def sampling_params(arguments: Namespace, model_defaults: Mapping[str, Any] | None = None) -> SamplingParams:
+    """A flag that is given wins over the model's default, and that over ours."""
+    given = {name: value for name, _ in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    return SamplingParams(stop=arguments.stop, **{**_TERMINAL_DEFAULTS, **(model_defaults or {}), **given})
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,73 @@
+"""Turns thinking off in a constrained chat that a gateway has rendered.
+
+A constraint holds from the first token. If the prompt ends in an open thought, or where the model would open one, the
+gateway would report the answer as reasoning. So the model gets the generation prompt that the template has for thinking
+off, and the gateway gets the tag that ends the thought, ahead of the answer.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hybridlm import CompletionOutput, Logprob
+from hybridlm.engine import Chat, Tokenizer
+
+_LAST_START_TAG = re.compile(r"<(\w+)>\s*\Z")
+_LAST_END_TAG = re.compile(r"</(\w+)>\s*\Z")
+
+
+@dataclass(frozen=True)
+class OpenThought:
+    """Token ids: the template's generation prompt with thinking on and off, and the tag."""
+
+    thinking: list[int]
+    not_thinking: list[int]
+    end_tag: list[int]
+
+    @classmethod
+    def of_template(cls, tokenizer: Tokenizer | None) -> Self | None:
+        """None unless the template has a switch for thinking that changes a tag at the end of the prompt."""
+        if tokenizer is None:
+            return None
+        try:
+            on, off = (_generation_prompt(tokenizer, enable_thinking=value) for value in (True, False))
+        except ValueError:
+            return None
+        tag = _LAST_END_TAG.search(off) or _LAST_START_TAG.search(on)
+        if tag is None or not on or not off or off.endswith(on):
+            return None
+        texts = on, off, f"</{tag[1]}>"
+        return cls(*(tokenizer.encode(text, add_special_tokens=False) for text in texts))
+
+    def is_open_in(self, prompt: Sequence[int]) -> bool:
+        return list(prompt[-len(self.thinking) :]) == self.thinking
+
+    def closed(self, prompt: list[int]) -> list[int]:
+        return prompt[: -len(self.thinking)] + self.not_thinking
+
+    def led_by_end_tag(self, first: CompletionOutput) -> CompletionOutput:
+        """The tag was certain, so its log-probability is 0."""
+        certain = [{token: Logprob(0.0, 1, None)} for token in self.end_tag]
+        logprobs = None if first.logprobs is None else certain + first.logprobs
+        return replace(first, token_ids=self.end_tag + first.token_ids, logprobs=logprobs)
+
+
+def render_question(tokenizer: Tokenizer, *, add_generation_prompt: bool = True, **variables: bool) -> str:
+    """The prompt for a chat of one message. Raises ValueError if there is no template, or it fails."""
+    chat = Chat(
+        messages=[{"role": "user", "content": "Hello"}],
+        tools=None,
+        template=tokenizer.get_chat_template(),
+        variables=variables,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=False,
+    )
+    return chat.render(tokenizer)
+
+
+def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
+    """The switch may change the history too, as Qwen3.8's adds a system line, so each has a history of its own."""
+    history = render_question(tokenizer, add_generation_prompt=False, enable_thinking=enable_thinking)
+    whole = render_question(tokenizer, enable_thinking=enable_thinking)
+    return whole.removeprefix(history) if whole.startswith(history) else ""

@@ -1,0 +1,136 @@
+"""The server's own flags, checked before the model loads."""
+
+import os
+import socket
+import ssl
+from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+from hybridlm.engine import check_is_ours, integer, number
+
+_PORTS = ("port", "metrics_port", "http_port", "gateway_metrics_port")
+
+
+def add_server_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    default = "; default: %(default)s"
+    add("--host", default="127.0.0.1", help="the address of every listener" + default)
+    add("--port", type=int, default=50051, help="for gRPC; 0 picks a free port" + default)
+    add("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics")
+    add("--served-model-name", metavar="NAME", help="the name that clients use; default: MODEL")
+    add("--api-key", metavar="KEY", help="a bearer token that calls must carry; default: $HYBRIDLM_API_KEY")
+    add("--ssl-certfile", type=Path, metavar="FILE", help="serve TLS with this PEM certificate chain")
+    add("--ssl-keyfile", type=Path, metavar="FILE", help="the certificate's PEM private key")
+    add("--prefix-cache-dir", type=Path, metavar="DIR", help="load the cache at the start, and save it at the end")
+    add("--max-num-queued-seqs", type=int, default=1024, metavar="N", help="open beyond max-num-seqs" + default)
+    add("--max-message-bytes", type=int, default=64 << 20, metavar="N", help="the largest request" + default)
+    add("--shutdown-timeout", type=float, default=20, metavar="SECONDS", help="for open calls to end" + default)
+    add("--stall-timeout", type=float, default=120, metavar="SECONDS", help="a longer step is unhealthy" + default)
+    add = parser.add_argument_group("gateway").add_argument
+    add("--http-port", type=int, metavar="PORT", help="serve OpenAI's API through the SMG gateway")
+    add("--gateway-metrics-port", type=int, default=0, metavar="PORT", help="default: a free port")
+    add("--reasoning-parser", default="qwen3", metavar="NAME", help="one of the gateway's" + default)
+    add("--tool-call-parser", default="qwen_xml", metavar="NAME", help="one of the gateway's" + default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str
+    """An IP address, since the gateway takes no name."""
+    port: int
+    metrics_port: int | None
+    served_model_name: str
+    api_key: str | None = field(repr=False)
+    ssl_certfile: Path | None
+    ssl_keyfile: Path | None
+    prefix_cache_dir: Path | None
+    max_num_queued_seqs: int
+    max_message_bytes: int
+    shutdown_timeout: float
+    stall_timeout: float
+    http_port: int | None
+    gateway_metrics_port: int
+    reasoning_parser: str
+    tool_call_parser: str
+
+    @classmethod
+    def from_flags(cls, arguments: Namespace) -> Self:
+        given = {setting.name: getattr(arguments, setting.name) for setting in fields(cls)}
+        given["host"] = _resolve(arguments.host)
+        given["served_model_name"] = arguments.served_model_name or arguments.model
+        if arguments.api_key is None:
+            given["api_key"] = os.environ.get("HYBRIDLM_API_KEY")
+        if arguments.prefix_cache_dir is not None:
+            given["prefix_cache_dir"] = arguments.prefix_cache_dir.expanduser()
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        integer("--max-num-queued-seqs", self.max_num_queued_seqs, 0)
+        integer("--max-message-bytes", self.max_message_bytes, 1024, 2**31 - 1)
+        number("--shutdown-timeout", self.shutdown_timeout, at_least=0)
+        number("--stall-timeout", self.stall_timeout, above=0)
+        if self.api_key is not None and not (self.api_key and all("!" <= each <= "~" for each in self.api_key)):
+            raise ValueError("The API key must be printable ASCII without spaces, and not empty.")
+        if self.http_port is not None and not (find_spec("smg") and find_spec("smg_grpc_proto")):
+            raise ValueError("--http-port needs the gateway. Install it with: pip install 'hybridlm[gateway]'")
+        self._check_ports()
+        self._check_certificate()
+        self._check_cache_folder()
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+    def free_port(self, port: int = 0) -> int:
+        """`port`, or any free port for 0. Raises OSError if it is taken."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with socket.create_server((self.host, port), family=family) as trial:
+            return int(trial.getsockname()[1])
+
+    def _check_ports(self) -> None:
+        flags: dict[int, str] = {}
+        for name in _PORTS:
+            port, flag = getattr(self, name), "--" + name.replace("_", "-")
+            if port is None:
+                continue
+            integer(flag, port, 0, 65535)
+            if port and flags.setdefault(port, flag) != flag:
+                raise ValueError(f"{flags[port]} and {flag} are both {port}. Give each a port of its own.")
+            try:
+                self.free_port(port)
+            except OSError as error:
+                raise ValueError(f"Cannot listen on {self.address(port)} for {flag}: {error.strerror}") from None
+
+    def _check_certificate(self) -> None:
+        if self.ssl_certfile is None and self.ssl_keyfile is None:
+            return
+        if self.ssl_certfile is None or self.ssl_keyfile is None:
+            raise ValueError("TLS needs both --ssl-certfile and --ssl-keyfile.")
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+        except OSError as error:
+            raise ValueError(
+                f"{self.ssl_certfile} and {self.ssl_keyfile} are not a PEM certificate and its unencrypted key: {error}"
+            ) from None
+
+    def _check_cache_folder(self) -> None:
+        """Now, and not on the way down, when the cache would be lost."""
+        if (folder := self.prefix_cache_dir) is None:
+            return
+        try:
+            check_is_ours(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"Cannot use {folder} as --prefix-cache-dir: {error.strerror}.") from None
+        if not os.access(folder, os.W_OK):
+            raise ValueError(f"Cannot use {folder} as --prefix-cache-dir: it is not writable.")
+
+
+def _resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"--host {host!r} is neither an IP address nor a known name: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
