@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tests.prompts import tokens
-from tests.vision_checkpoint import IMAGE_PAD, VISION_END, VISION_START
+from tests.vision_model import IMAGE_PAD, VISION_END, VISION_START
 
 SLOT = [VISION_START, IMAGE_PAD, VISION_END]
 

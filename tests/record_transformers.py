@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import transformers
 
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.prompts import recorded_prompts
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 NEW_TOKENS = 4
 
@@ -26,7 +26,7 @@ def logprobs(model, token_ids, last):
 def main():
     config = tiny_config()
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), config, long_memory_tensors(config))
+        write_model(Path(folder), config, long_memory_tensors(config))
         models = {}
         for dtype in ("float32", "bfloat16"):
             models[dtype], report = transformers.Qwen3_5ForCausalLM.from_pretrained(

@@ -1,6 +1,6 @@
 """Records tests/data/transformers_families.npz. Run it as `python -m tests.record_transformers_families`, with torch.
 
-It holds what tests/record_transformers.py does, for each checkpoint of tests/families.py. It refuses weights on which
+It holds what tests/record_transformers.py does, for each model of tests/families. It refuses weights on which
 float32 rounding could change a token or an expert: change the seed if it does.
 """
 
@@ -14,11 +14,11 @@ import transformers
 from transformers.image_utils import load_image
 
 from tests import record_transformers_images as images
-from tests.checkpoints import CONFIG_EOS
 from tests.families import FAMILIES, family_tensors, write_family, write_vision_moe
 from tests.photos import recorded_image_prompts
 from tests.prompts import recorded_prompts
 from tests.record_transformers import NEW_TOKENS, logprobs
+from tests.tiny_model import CONFIG_EOS
 
 ALSO_IN_BFLOAT16 = ("granite", "nemotron_h", "qwen3_5_moe")
 IMAGE_PROMPT = "several"

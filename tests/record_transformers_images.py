@@ -13,7 +13,7 @@ import transformers
 from transformers.image_utils import load_image
 
 from tests.photos import recorded_chat, recorded_image_prompts
-from tests.vision_checkpoint import IMAGE_PAD, write_vision_checkpoint
+from tests.vision_model import IMAGE_PAD, write_vision_model
 
 NEW_TOKENS = 8
 COLUMNS = 256
@@ -40,7 +40,7 @@ def chat_prompt(tokenizer):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        write_vision_checkpoint(Path(folder))
+        write_vision_model(Path(folder))
         processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
         prompts = recorded_image_prompts() | {"chat": chat_prompt(transformers.AutoTokenizer.from_pretrained(folder))}
         models = {}

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from benchmarks.parity import transformers_worker as worker
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 PROMPT_TOKENS, NEW_TOKENS, HEAD_TOKENS, VOCAB_SIZE = 30, 8, 8, 256
 
@@ -26,7 +26,7 @@ def logprob_table(model, token_ids):
 @torch.inference_mode()
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), tiny_config(), long_memory_tensors(tiny_config()))
+        write_model(Path(folder), tiny_config(), long_memory_tensors(tiny_config()))
         model = worker.load_model(folder, transformers.AutoConfig.from_pretrained(folder), "float32", with_tower=False)
     prompt = np.random.RandomState(0).randint(VOCAB_SIZE, size=PROMPT_TOKENS).tolist()
     token_ids = list(prompt)

@@ -13,7 +13,7 @@ from hybridlm.engine.constraints.matching import Constraint, ConstraintError, Gr
 from hybridlm.engine.constraints.regex_guards import check_optional_runs
 from hybridlm.inputs.budget import Budget, Cancelled
 from tests.inputs.support import demo_tokenizer
-from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
+from tests.vision_model import END_OF_TEXT, VOCAB_SIZE
 
 SLOW_REGEX = StructuredOutputsParams(regex="(?i)" + r"[\s\S]" * 2000)
 SLOW_SCHEMA = StructuredOutputsParams(json={"patternProperties": {f"^p{n}_": {"type": "null"} for n in range(3000)}})

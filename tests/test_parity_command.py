@@ -10,7 +10,7 @@ from benchmarks.parity import __main__ as parity
 from benchmarks.parity.cases import Case
 from benchmarks.parity.engine_runs import Observation, Run
 from benchmarks.parity.findings import compare_case, verdict
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 RECORDED = np.load(Path(__file__).parent / "data" / "transformers_parity.npz")
 CASE = Case("recorded", RECORDED["prompt"].tolist())
@@ -32,7 +32,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(parity, "choose_cases", lambda *_: ([CASE], {}))
 
     def run(tensors):
-        model, report = write_checkpoint(tmp_path / "model", tiny_config(), tensors), tmp_path / "out.json"
+        model, report = write_model(tmp_path / "model", tiny_config(), tensors), tmp_path / "out.json"
         small = ["--max-num-seqs=1", "--max-num-batched-tokens=32", "--max-model-len=64", "--dtype=float32"]
         status = parity.main([str(model), f"--json={report}", *small])
         return status, json.loads(report.read_text())["figures"]

@@ -8,7 +8,7 @@ import pytest
 from hybridlm import StructuredOutputsParams
 from hybridlm.engine.constraints.matching import GrammarCompiler
 from tests.inputs.support import demo_tokenizer, ids_of
-from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
+from tests.vision_model import END_OF_TEXT, VOCAB_SIZE
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from hybridlm import StructuredOutputsParams
 from hybridlm.engine.constraints.matching import Constraint
 from tests.inputs.support import demo_tokenizer
 from tests.test_schema_guards import accepts, compiler, string  # noqa: F401
-from tests.vision_checkpoint import END_OF_TEXT
+from tests.vision_model import END_OF_TEXT
 
 NUMBER = {"type": "number"}
 A, B = ({"type": "object", "properties": {name: NUMBER}, "required": [name]} for name in "ab")

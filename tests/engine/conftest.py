@@ -9,9 +9,9 @@ import pytest
 
 from hybridlm import LLM
 from hybridlm.scheduler import Scheduler
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, POISON, Oracle
 from tests.families import write_family
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +19,7 @@ def tiny_model(tmp_path_factory):
     config = tiny_config()
     tensors = long_memory_tensors(config)
     tensors["model.language_model.embed_tokens.weight"][POISON] = np.nan
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"), config, tensors)
+    return write_model(tmp_path_factory.mktemp("tiny"), config, tensors)
 
 
 @pytest.fixture(scope="session")

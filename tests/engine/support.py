@@ -14,7 +14,7 @@ from hybridlm.models.families import FAMILIES, qwen_vision
 from hybridlm.options import Options
 from tests.prompts import tokens
 from tests.released import RELEASED
-from tests.vision_checkpoint import released_preprocessor, released_vision_config
+from tests.vision_model import released_preprocessor, released_vision_config
 
 VOCAB_SIZE = 256
 POISON = 99
@@ -51,11 +51,11 @@ def released_shapes(name, dtype):
 
 def stored_weights(folder):
     """What a float32 engine would load, by name, with the tower if there is one."""
-    checkpoint = ModelFiles(folder, None)
-    tower = getattr(find_vision(checkpoint, Options(model=folder), "float32"), "tower", None)
+    files = ModelFiles(folder, None)
+    tower = getattr(find_vision(files, Options(model=folder), "float32"), "tower", None)
     return {
         name: np.array(whole)
-        for name, _, whole in read_weights(Decoder(checkpoint.config, "float32"), tower, checkpoint)
+        for name, _, whole in read_weights(Decoder(files.config, "float32"), tower, files)
     }
 
 

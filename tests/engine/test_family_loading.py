@@ -18,16 +18,16 @@ from hybridlm.loading.quantization import dequantize
 from hybridlm.loading.weights import load_weights, parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
 from hybridlm.runner.device import find_group
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import assert_same_weights, decoder_shapes, released_shapes, stored_weights
 from tests.families import family_config, family_tensors
 from tests.model_table import DOCS_PAGE, table
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 
 def loaded(folder, devices=1):
-    checkpoint = ModelFiles(folder, None)
-    model = Decoder(checkpoint.config, "float32")
-    load_weights(model, None, checkpoint, "auto", find_group(devices))
+    files = ModelFiles(folder, None)
+    model = Decoder(files.config, "float32")
+    load_weights(model, None, files, "auto", find_group(devices))
     return model
 
 
@@ -53,7 +53,7 @@ def fused(tensors):
 def test_fused_and_split_experts_are_the_same_model(family_model, tmp_path, family):
     tensors = fused(family_tensors(family))
     assert tensors.keys() != family_tensors(family).keys()
-    assert_same_weights(write_checkpoint(tmp_path, family_config(family), tensors), family_model(family))
+    assert_same_weights(write_model(tmp_path, family_config(family), tensors), family_model(family))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_the_docs_list_the_memory_that_the_engine_plans():
 )
 def test_a_config_that_cannot_be_served_is_named(tmp_path, family, change, message):
     with pytest.raises(ValueError, match=message):
-        LLM(write_checkpoint(tmp_path, family_config(family) | change), load_format="dummy")
+        LLM(write_model(tmp_path, family_config(family) | change), load_format="dummy")
 
 
 def test_leftovers_that_say_nothing_are_ignored(tmp_path):
@@ -144,14 +144,14 @@ def test_leftovers_that_say_nothing_are_ignored(tmp_path):
     for name in ("rope_type", "mrope_section"):
         del config["text_config"]["rope_parameters"][name]
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": None}}))
-    checkpoint = ModelFiles(write_checkpoint(tmp_path, config), None)
-    assert (checkpoint.fp8_block, checkpoint.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
+    files = ModelFiles(write_model(tmp_path, config), None)
+    assert (files.fp8_block, files.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
 
 
 def test_modelopt_is_named_from_its_own_file(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     with pytest.raises(ValueError, match="modelopt NVFP4 quantization"):
-        LLM(write_checkpoint(tmp_path, family_config("nemotron_h")))
+        LLM(write_model(tmp_path, family_config("nemotron_h")))
 
 
 EXPERT = "model.language_model.layers.1.mlp.experts.5.up_proj.weight"
@@ -170,7 +170,7 @@ def test_a_bad_fp8_tensor_is_named(tmp_path, change, message):
     config, tensors = family_config("qwen3_5_moe_fp8"), family_tensors("qwen3_5_moe_fp8")
     change(config, tensors)
     with pytest.raises(ValueError, match=message):
-        stored_weights(write_checkpoint(tmp_path, config, tensors))
+        stored_weights(write_model(tmp_path, config, tensors))
 
 
 def test_fp8_blocks_may_be_stacked_and_cut_short():
@@ -190,7 +190,7 @@ def test_fp8_blocks_may_be_stacked_and_cut_short():
     ],
 )
 def test_a_setting_that_changes_the_states_changes_the_fingerprint(family_model, tmp_path, family, change):
-    other = write_checkpoint(tmp_path, family_config(family) | change, family_tensors(family))
+    other = write_model(tmp_path, family_config(family) | change, family_tensors(family))
     assert fingerprint(loaded(other)) != fingerprint(loaded(family_model(family)))
 
 
@@ -198,7 +198,7 @@ def test_loading_holds_one_tensor_at_a_time_on_the_host(tmp_path):
     config = tiny_config(
         num_hidden_layers=16, layer_types=["full_attention"] * 16, num_attention_heads=4, intermediate_size=4096
     )
-    folder = write_checkpoint(tmp_path, config, long_memory_tensors(config))
+    folder = write_model(tmp_path, config, long_memory_tensors(config))
     tracemalloc.start()
     try:
         model = loaded(folder, min(2, jax.local_device_count()))
@@ -217,5 +217,5 @@ def test_the_example_of_a_family_in_the_docs_loads(tmp_path, monkeypatch):
     for name, shape in {"gate": (160, 128), "up": (160, 128), "down": (128, 160)}.items():
         tensors[f"model.layers.0.mlp.{name}_proj.weight"] = np.ones(shape, np.float32)
     config = family_config("granite") | sizes | {"model_type": "example"}
-    weights = stored_weights(write_checkpoint(tmp_path, config, tensors))
+    weights = stored_weights(write_model(tmp_path, config, tensors))
     assert (weights["layers.0.mixer.in_proj_dt.weight"] == tensors["model.layers.0.mamba.in_proj.weight"][-12:]).all()

@@ -17,7 +17,6 @@ from hybridlm.layers.rotary import interleaved_axes
 from hybridlm.options import Options
 from hybridlm.scheduler import Scheduler
 from serving.cli import main
-from tests.checkpoints import long_memory_tensors
 from tests.engine.support import (
     AMPLE_HOST,
     assert_as_recorded,
@@ -34,13 +33,14 @@ from tests.engine.support import (
 from tests.inputs.support import transformers_pixels
 from tests.photos import SLOT, file_bytes, image_prompt, photo, recorded_chat, recorded_image_prompts
 from tests.prompts import tokens
-from tests.vision_checkpoint import (
+from tests.tiny_model import long_memory_tensors
+from tests.vision_model import (
     IMAGE_PAD,
     IMAGE_TEXT,
     VOCAB_SIZE,
     tiny_vision_config,
     tower_tensors,
-    write_vision_checkpoint,
+    write_vision_model,
 )
 
 DATA = Path(__file__).parents[1] / "data"
@@ -64,7 +64,7 @@ SIZES = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_vision_checkpoint(tmp_path_factory.mktemp("vision"))
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 def load(folder, **options):
@@ -311,7 +311,7 @@ def test_a_save_is_tied_to_its_tower_and_gives_its_text_to_an_engine_without_one
     config = tiny_vision_config()
     tensors = long_memory_tensors(config) | tower_tensors(config)
     tensors["model.visual.blocks.1.mlp.linear_fc1.bias"][3] += 1
-    other = load(write_vision_checkpoint(tmp_path, config, tensors))
+    other = load(write_vision_model(tmp_path, config, tensors))
     with pytest.raises(ValueError, match="its vision tower differs"):
         other.load_prefix_cache(VERSION_2)
 
@@ -328,7 +328,7 @@ def test_a_server_can_forbid_paths_and_learn_the_limit(folder, tmp_path):
 
 def test_a_tower_that_cannot_be_served_is_named(tmp_path, caplog):
     config = tiny_vision_config()
-    write_vision_checkpoint(tmp_path, config, long_memory_tensors(config))
+    write_vision_model(tmp_path, config, long_memory_tensors(config))
     with pytest.raises(ValueError, match=r"model\.visual\..* For text alone, pass limit_mm_per_prompt"):
         load(tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()

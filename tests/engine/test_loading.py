@@ -1,4 +1,4 @@
-"""Checkpoint layouts, options, pool sizes, and what is refused at start-up."""
+"""Layouts of model files, options, pool sizes, and what is refused at start-up."""
 
 import json
 import shutil
@@ -21,9 +21,9 @@ from hybridlm.runner.device import Device
 from hybridlm.runner.programs import pool_sizes
 from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
 from hybridlm.runner.tower_programs import TowerPrograms
-from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, generate, greedy, logprob_table, prompt, released_shapes
 from tests.prompts import tokens
+from tests.tiny_model import long_memory_tensors, released_config, tiny_config, write_model
 
 GIB = 1 << 30
 PREFIX = "model.language_model."
@@ -33,9 +33,9 @@ def load(folder, **options):
     return LLM(folder, **{**LIMITS, "dtype": "float32", "enforce_eager": True, **options})
 
 
-def test_a_text_only_checkpoint_in_one_float32_file(tmp_path, oracle):
+def test_a_text_only_model_in_one_float32_file(tmp_path, oracle):
     config = tiny_config()
-    write_checkpoint(tmp_path, config["text_config"])
+    write_model(tmp_path, config["text_config"])
     tensors = long_memory_tensors(config, prefix="model.")
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"stale": "gone.safetensors"}}')
     save_file({name: values.astype(np.float32) for name, values in tensors.items()}, tmp_path / "model.safetensors")
@@ -44,9 +44,9 @@ def test_a_text_only_checkpoint_in_one_float32_file(tmp_path, oracle):
 
 def test_embeddings_tied_at_the_top_level_serve_as_the_head(tmp_path):
     tensors = long_memory_tensors(tiny_config(tied=True))
-    tied = write_checkpoint(tmp_path / "tied", tiny_config(tied=True), tensors)
+    tied = write_model(tmp_path / "tied", tiny_config(tied=True), tensors)
     tensors["lm_head.weight"] = tensors[PREFIX + "embed_tokens.weight"]
-    untied = write_checkpoint(tmp_path / "untied", tiny_config(), tensors)
+    untied = write_model(tmp_path / "untied", tiny_config(), tensors)
     first, second = (generate(load(folder), [tokens(9, 1)], greedy(1))[0].outputs[0] for folder in (tied, untied))
     np.testing.assert_allclose(logprob_table(first), logprob_table(second), atol=1e-5)
 
@@ -99,7 +99,7 @@ def test_generation_config_gives_the_settings_of_a_call_that_has_none(tiny_model
 
 
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
-    write_checkpoint(tmp_path, tiny_config())
+    write_model(tmp_path, tiny_config())
     engines = [load(tmp_path, load_format="dummy", seed=seed) for seed in (1, 1, 2)]
     first, same, other = (logprob_table(generate(llm, [tokens(9, 1)], greedy(1))[0].outputs[0]) for llm in engines)
     assert np.isfinite(first).all() and (first == same).all() and (first != other).any()
@@ -126,11 +126,11 @@ def test_a_bad_tensor_is_named(tmp_path, change, message):
     tensors = long_memory_tensors(tiny_config())
     change(tensors)
     with pytest.raises(ValueError, match=message):
-        load(write_checkpoint(tmp_path, tiny_config(), tensors))
+        load(write_model(tmp_path, tiny_config(), tensors))
 
 
 def test_a_truncated_or_missing_shard_is_named(tmp_path):
-    write_checkpoint(tmp_path, tiny_config(), long_memory_tensors(tiny_config()))
+    write_model(tmp_path, tiny_config(), long_memory_tensors(tiny_config()))
     shard = tmp_path / "model.safetensors-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(ValueError, match=f"Cannot read the weight file .*{shard.name}"):
@@ -175,7 +175,7 @@ def test_a_missing_model_is_named(tmp_path):
             LLM(name)
         assert "hub" not in str(refusal.value)
     with pytest.raises(ValueError, match="is a file"):
-        LLM(write_checkpoint(tmp_path, tiny_config()) / "config.json")
+        LLM(write_model(tmp_path, tiny_config()) / "config.json")
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_64_bit_mode_is_refused(tiny_model):
 
 def test_a_tied_config_with_a_head_of_its_own_is_refused(tmp_path):
     with pytest.raises(ValueError, match="tie_word_embeddings"):
-        load(write_checkpoint(tmp_path, tiny_config(tied=True), long_memory_tensors(tiny_config())))
+        load(write_model(tmp_path, tiny_config(tied=True), long_memory_tensors(tiny_config())))
 
 
 @pytest.mark.parametrize("gib", [24, 44, 79])

@@ -11,11 +11,11 @@ from hybridlm.layers.rotary import frequencies
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.options import Options
-from tests.checkpoints import tiny_config, write_checkpoint
 from tests.engine.support import LIMITS, assert_as_recorded, cached, generate, greedy, prompt
 from tests.families import VARIANTS, family_config
 from tests.prompts import recorded_prompts
-from tests.vision_checkpoint import tiny_vision_config, write_vision_checkpoint
+from tests.tiny_model import tiny_config, write_model
+from tests.vision_model import tiny_vision_config, write_vision_model
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_variants.npz")
 LONG = recorded_prompts()["long"]
@@ -24,7 +24,7 @@ LLAMA3 = family_config("llama")["rope_scaling"]
 
 
 def read(folder, config, overrides=None):
-    return ModelFiles(write_checkpoint(folder, config), None, None, overrides).config
+    return ModelFiles(write_model(folder, config), None, None, overrides).config
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -113,4 +113,4 @@ def test_converted_weights_keep_the_overrides(family_model, tmp_path):
 )
 def test_overrides_that_cannot_be_served_are_named(tmp_path, overrides, message):
     with pytest.raises(ValueError, match=message):
-        LLM(write_vision_checkpoint(tmp_path, tiny_vision_config()), hf_overrides=overrides)
+        LLM(write_vision_model(tmp_path, tiny_vision_config()), hf_overrides=overrides)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from hybridlm import LLM
-from tests.checkpoints import write_checkpoint
 from tests.engine.support import (
     AMPLE_HOST,
     LIMITS,
@@ -27,7 +26,8 @@ from tests.engine.support import (
 from tests.families import FAMILIES, family_config, write_vision_moe
 from tests.photos import image_prompt, recorded_image_prompts
 from tests.prompts import three_level_tree, tokens
-from tests.vision_checkpoint import VOCAB_SIZE
+from tests.tiny_model import write_model
+from tests.vision_model import VOCAB_SIZE
 
 
 def needs(devices):
@@ -120,7 +120,7 @@ def test_images_with_experts_match_transformers(tmp_path):
 def test_dummy_weights_and_a_vocabulary_that_does_not_divide(tmp_path):
     config = family_config("granite") | {"vocab_size": 257, "num_hidden_layers": 1, "layer_types": ["attention"]}
     options = LIMITS | {"load_format": "dummy", "dtype": "float32", "enforce_eager": True, "max_logprobs": 257}
-    engines = (LLM(write_checkpoint(tmp_path, config), tensor_parallel_size=size, **options) for size in (4, 1))
+    engines = (LLM(write_model(tmp_path, config), tensor_parallel_size=size, **options) for size in (4, 1))
     results, expected = (generate(llm, [[256, 0, 64, 65, 194, 195]], greedy(1, logprobs=257)) for llm in engines)
     assert_same(results, expected)
     assert sorted(results[0].outputs[0].logprobs[0]) == list(range(257))
@@ -137,4 +137,4 @@ def test_dummy_weights_and_a_vocabulary_that_does_not_divide(tmp_path):
 )
 def test_a_size_that_cannot_work_is_refused(tmp_path, family, size, message):
     with pytest.raises(ValueError, match=message):
-        LLM(write_checkpoint(tmp_path, family_config(family)), tensor_parallel_size=size)
+        LLM(write_model(tmp_path, family_config(family)), tensor_parallel_size=size)

@@ -1,4 +1,4 @@
-"""A checkpoint of Qwen3.5-0.8B's size and layout, with random weights and its vision tower."""
+"""A model of Qwen3.5-0.8B's size and layout, with random weights and its vision tower."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.vision_checkpoint import released_preprocessor, released_vision_config, write_vision_checkpoint
+from tests.vision_model import released_preprocessor, released_vision_config, write_vision_model
 
 PROGRAM = """
 import sys
@@ -26,7 +26,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_it_loads_and_generates_in_under_6_gib_on_a_cpu(tmp_path):
     config = released_vision_config("0.8B")
-    write_vision_checkpoint(tmp_path / "model", config, preprocessor=released_preprocessor(), shards=1)
+    write_vision_model(tmp_path / "model", config, preprocessor=released_preprocessor(), shards=1)
     as_for_users = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
     environment = os.environ | as_for_users | {"XDG_CACHE_HOME": str(tmp_path)}
     peak_kib = subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path / "model"], env=environment)

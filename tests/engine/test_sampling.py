@@ -13,9 +13,9 @@ from hybridlm.engine.factory import RequestFactory
 from hybridlm.runner import sampler
 from hybridlm.runner.row_settings import RowSettings, Sampling, sampler_inputs
 from hybridlm.runner.token_rules import TokenRules
-from tests.checkpoints import CONFIG_EOS
 from tests.engine.support import POISON, cached, generate, greedy, logprob_table
 from tests.prompts import tokens
+from tests.tiny_model import CONFIG_EOS
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.02, 0.18])
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from hybridlm import LLM
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import (
     AMPLE_HOST,
     LIMITS,
@@ -21,6 +20,7 @@ from tests.engine.support import (
     prompt,
 )
 from tests.prompts import three_level_tree, tokens
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "prefix_cache_v1"
 """Saved in float32 from the tiny model after `warm_for_fixture`. It never changes: a new version gets a new folder."""
@@ -177,12 +177,12 @@ def test_what_is_not_ours_is_refused_by_name(llm, make_llm, tmp_path):
 def test_a_save_from_another_model_is_refused(tmp_path, change):
     config = tiny_config()
     tensors = long_memory_tensors(config)
-    write_checkpoint(tmp_path / "saved", config, tensors)
+    write_model(tmp_path / "saved", config, tensors)
     if change == "one weight":
         tensors["model.language_model.layers.1.mlp.up_proj.weight"][50, 31] += 1
     else:
         config["text_config"]["rope_parameters"]["rope_theta"] = 1001
-    write_checkpoint(tmp_path / "other", config, tensors)
+    write_model(tmp_path / "other", config, tensors)
     saved, other = (LLM(tmp_path / name, enforce_eager=True, **LIMITS) for name in ("saved", "other"))
     saved.save_prefix_cache(tmp_path / "cache")
     with pytest.raises(ValueError, match="saved from another model"):

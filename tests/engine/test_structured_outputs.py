@@ -9,9 +9,9 @@ import pytest
 from hybridlm import LLM, SamplingParams, StructuredOutputsParams
 from hybridlm.engine.constraints.matching import Constraint, ConstraintError
 from hybridlm.loading.model_files import DEMO_FOLDER
-from tests.checkpoints import long_memory_tensors, tiny_config, write_checkpoint
 from tests.engine.support import assert_nothing_is_held
-from tests.vision_checkpoint import END_OF_TEXT
+from tests.tiny_model import long_memory_tensors, tiny_config, write_model
+from tests.vision_model import END_OF_TEXT
 
 _, jsonschema, pydantic = map(pytest.importorskip, ("llguidance", "jsonschema", "pydantic"))
 
@@ -38,7 +38,7 @@ def llm(tmp_path_factory):
     """Its vocabulary is larger than its tokenizer's, and no multiple of 32. Its pools force preemptions."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     config = tiny_config(vocab_size=1531, eos_token_id=END_OF_TEXT, **layers)
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), config, long_memory_tensors(config))
+    folder = write_model(tmp_path_factory.mktemp("model"), config, long_memory_tensors(config))
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(DEMO_FOLDER / name, folder)
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "kv_cache_tokens": 210, "num_snapshot_slots": 4}

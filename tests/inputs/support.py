@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import hybridlm
 from hybridlm.inputs import PromptEncoder, load_tokenizer
 from hybridlm.inputs.byte_level import token_bytes
-from tests.vision_checkpoint import PREPROCESSOR
+from tests.vision_model import PREPROCESSOR
 
 M = "<|mamba_checkpoint|>"
 DEMO = Path(hybridlm.__file__).parent / "demo_model"

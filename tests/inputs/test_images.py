@@ -17,7 +17,7 @@ from hybridlm.inputs import PreprocessedImage
 from hybridlm.inputs.images.settings import PatchShape, read_settings
 from tests.inputs.support import M, demo_tokenizer, ids_of, make_encoder, seeded, transformers_pixels
 from tests.photos import SLOT, data_url, file_bytes, image_part, image_prompt, photo
-from tests.vision_checkpoint import (
+from tests.vision_model import (
     IMAGE_PAD,
     IMAGE_TEXT,
     PREPROCESSOR,

@@ -24,7 +24,7 @@ from tests.photos import (
     recorded_image_prompts,
 )
 from tests.server.support import MARKER, Server, status
-from tests.vision_checkpoint import IMAGE_PAD, IMAGE_TEXT, write_vision_checkpoint
+from tests.vision_model import IMAGE_PAD, IMAGE_TEXT, write_vision_model
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_images.npz")
 FORCED = {"temperature": 0, "max_tokens": 1, "logprobs": 0, "logit_bias": {7: 100}}
@@ -35,7 +35,7 @@ FILE = file_bytes(photo(64, 96))
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_vision_checkpoint(tmp_path_factory.mktemp("vision"))
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="module")

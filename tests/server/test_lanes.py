@@ -19,7 +19,7 @@ from tests.inputs.support import demo_tokenizer
 from tests.inputs.test_images import PNG, png_header, settings_of
 from tests.photos import SLOT, image_prompt
 from tests.server.support import PATIENCE
-from tests.vision_checkpoint import END_OF_TEXT, VOCAB_SIZE
+from tests.vision_model import END_OF_TEXT, VOCAB_SIZE
 
 HUGE = image_prompt(SLOT * 3, [png_header(8900, 8900)] * 3)
 PHONE_PHOTO = image_prompt(SLOT, [png_header(3024, 4032)])

@@ -1,4 +1,4 @@
-"""Writes a tiny Qwen3.5 checkpoint that takes images, with a tokenizer, a chat template and a preprocessor config.
+"""Writes a tiny Qwen3.5 model that takes images, with a tokenizer, a chat template and a preprocessor config.
 
 No JAX: the script that records transformers' outputs uses it too.
 """
@@ -10,10 +10,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from tests.checkpoints import long_memory_tensors, released_config, tiny_config, write_checkpoint
+from tests.tiny_model import long_memory_tensors, released_config, tiny_config, write_model
 
 _DEMO = Path(__file__).parents[1] / "hybridlm" / "demo_model"
-# Those of the demo model, whose tokenizer this checkpoint has.
+# Those of the demo model, whose tokenizer this model has.
 VOCAB_SIZE = 1536
 END_OF_TEXT, VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD = 1506, 1509, 1510, 1511, 1512
 IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -98,10 +98,10 @@ def tower_tensors(config):
     return {f"model.visual.{name}": values.astype(ml_dtypes.bfloat16) for name, values in tensors.items()}
 
 
-def write_vision_checkpoint(folder, config=None, tensors=None, preprocessor=PREPROCESSOR, *, shards=2):
+def write_vision_model(folder, config=None, tensors=None, preprocessor=PREPROCESSOR, *, shards=2):
     """The weights are random, so the answers mean nothing, but they depend on every image."""
     config = config or tiny_vision_config()
-    write_checkpoint(folder, config, tensors or long_memory_tensors(config) | tower_tensors(config), shards=shards)
+    write_model(folder, config, tensors or long_memory_tensors(config) | tower_tensors(config), shards=shards)
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(_DEMO / name, folder)

@@ -1,4 +1,4 @@
-"""Writes Qwen3.5 checkpoints in the released layout. No JAX: the script that records transformers' outputs uses it.
+"""Writes Qwen3.5 models in the released layout. No JAX: the script that records transformers' outputs uses it.
 
 transformers' initial weights forget within a few tokens, so a broken cache would pass on them. These have decays from
 0.001 to 1 and matrices of unit gain: wiping a state moves log-probabilities by whole units.
@@ -137,7 +137,7 @@ def long_memory_tensors(config, prefix="model.language_model."):
     return {name: values.astype(ml_dtypes.bfloat16, copy=False) for name, values in tensors.items()}
 
 
-def write_checkpoint(folder, config, tensors=None, *, shards=2):
+def write_model(folder, config, tensors=None, *, shards=2):
     """With no tensors, only the config. One tensor stands in for the draft head, and one for a missing tower."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
