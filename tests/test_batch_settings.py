@@ -9,10 +9,9 @@ import pytest
 
 from hybridlm import SamplingParams
 from hybridlm.outputs import Logprob
-from serving.batch.entry import read_entry
-from serving.batch.lines import Line
-from serving.batch.logprobs import for_prompt
-from serving.batch.requests import RequestBuilder
+from serving.batch.input import Line, read_entry
+from serving.openai.requests import RequestBuilder
+from serving.openai.responses import for_prompt
 from tests.test_run_batch import COLOR, NO_THINKING, ROOT, chat, completion, engine, job  # noqa: F401
 
 # ruff: noqa: F811  (the two fixtures are imported)

@@ -23,12 +23,12 @@ from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.startup import start
 from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options
-from serving.batch.body import read_fields
 from serving.batch.feeder import Feeder, Task
-from serving.batch.order import prefix_key
-from serving.batch.reply import split_thinking, split_tool_calls
+from serving.batch.ledger import prefix_key
 from serving.cli import main
 from serving.cli.flags import as_flags
+from serving.openai.body import read_fields
+from serving.openai.reply import split_thinking, split_tool_calls
 from tests.photos import data_url, file_bytes, image_part, photo
 
 ROOT = Path(__file__).parents[1]
@@ -265,7 +265,7 @@ def test_tool_calls_in_both_syntaxes():
 
 
 def test_a_bad_line_is_an_error_row_and_the_rest_go_on(job, monkeypatch):
-    monkeypatch.setattr("serving.batch.lines.MAX_LINE", 20_000)
+    monkeypatch.setattr("serving.batch.input.MAX_LINE", 20_000)
     strict = {"type": "function", "function": {"name": "f", "strict": True}}
     bad = [
         ("[1]", None, "invalid_json_line", "JSON object"),

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hybridlm import SamplingParams
 from hybridlm.engine import Engine, PreparedImage, Request
-from serving.batch.body import Reading
-from serving.batch.requests import num_prompt_logprobs
+from serving.openai.body import Reading
+from serving.openai.requests import num_prompt_logprobs
 
 MAX_WAITING = 2048
 """Sequences. Many, as the scheduler keeps the state at a fork only if it has seen both branches by then."""

@@ -1,34 +1,59 @@
 """A job from start to end. All that can be refused without the model is checked before it loads."""
 
+import hashlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hybridlm.engine import EngineParts, Options, integer, start
-from serving.batch.body import Reading
-from serving.batch.entry import read_entry
-from serving.batch.envelope import BadLine
+from tqdm import tqdm
+
+from hybridlm.engine import EngineParts, Options, describe, integer, start
 from serving.batch.feeder import Feeder, Task
-from serving.batch.ledger import Ledger, Place, open_ledger
-from serving.batch.lines import InputFile, open_input
-from serving.batch.order import prefix_key
-from serving.batch.output import OutputFile, open_output
-from serving.batch.report import Summary, progress_bar
-from serving.batch.requests import RequestBuilder
-from serving.batch.responses import ResponseWriter
-from serving.batch.rows import answer_row, error_row, request_id
-from serving.batch.stamp import Stamp
-from serving.batch.survey import duplicate, survey
+from serving.batch.input import BadLine, InputFile, open_input, read_entry
+from serving.batch.ledger import Ledger, Place, open_ledger, prefix_key
+from serving.batch.output import OutputFile, Stamp, answer_row, error_row, open_output, request_id
+from serving.openai.body import Reading
+from serving.openai.requests import RequestBuilder
+from serving.openai.responses import ResponseWriter
 
 _FIRST_DEFAULTS = (
     "The job began in format version 1, so it keeps that version's defaults: generation_config.json is ignored, "
     "and a seed of -1 is a fixed seed."
 )
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The rows are the whole job's. The tokens and the time, which leaves out the model's start, are this run's."""
+
+    path: Path
+    num_rows: int
+    num_failed: int
+    num_earlier: int
+    computed_tokens: int = 0
+    saved_tokens: int = 0
+    generated_tokens: int = 0
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        earlier = f" Earlier runs wrote {self.num_earlier:,} of the rows." if self.num_earlier else ""
+        share = self.saved_tokens / max(self.computed_tokens + self.saved_tokens, 1)
+        return (
+            f"{self.path}: {self.num_rows - self.num_failed:,} answered, {self.num_failed:,} failed.{earlier}\n"
+            f"This run: {self.computed_tokens:,} prompt tokens computed, {self.saved_tokens:,} saved ({share:.0%}), "
+            f"{self.generated_tokens:,} generated, in {self.seconds:.1f} s."
+        )
+
+
+def progress_bar(done: int, total: int) -> "tqdm[Any]":
+    """A log gets a line now and then, where a terminal has one that is redrawn."""
+    for_log: dict[str, Any] = {"mininterval": 10, "maxinterval": 60, "bar_format": "{l_bar}{r_bar}\n"}
+    return tqdm(total=total, initial=done, desc="Rows", unit="row", **({} if sys.stderr.isatty() else for_log))
 
 
 def run_batch(options: Options, input_path: Path, output_path: Path, window: int) -> Summary:
@@ -134,3 +159,53 @@ class _Run:
             return error_row(self._stamp, task.number, task.custom_id, error)
         body = self._responses.body(request_id(self._stamp, task.number), task.reading, results)
         return answer_row(self._stamp, task.number, task.custom_id, body)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The first pass over the input. It needs no model, so what is wrong with a file shows within seconds."""
+
+    num_lines: int
+    digest: str
+    """Of the lines and their numbers, whatever the encoding and the line ends. Part of the stored format."""
+    notes: list[str]
+
+
+def survey(source: InputFile, ledger: Ledger, model: str) -> Survey:
+    """Enters every line in the ledger. A file that is not JSONL of requests at all is a ValueError."""
+    digest = hashlib.sha256()
+    num_lines = num_bad = 0
+    first_fault = other_model = ""
+    opens_array = ends_array = any_in_format = False
+    for line in source:
+        digest.update(f"{line.number} {line.text or ''}\n".encode(errors="surrogatepass"))
+        entry = read_entry(line)
+        place = ledger.add(line.number, line.position, entry.custom_id)
+        fault = duplicate(entry.custom_id, place.duplicate_of) if place.duplicate_of else entry.content
+        if isinstance(fault, Exception):
+            num_bad += 1
+            first_fault = first_fault or f"Line {line.number}: {fault}"
+        if not other_model and entry.model not in (None, model):
+            other_model = f"Line {line.number} names the model {describe(entry.model)}. Every line runs on {model}."
+        opens_array |= not num_lines and (line.text or "").startswith("[")
+        ends_array = (line.text or "").endswith("]")
+        any_in_format |= entry.in_format
+        num_lines += 1
+
+    if not num_lines:
+        raise ValueError(f"{source.path} is empty.")
+    # Of an array that has an item on each line, only the last one reads as a request: the others end in a comma.
+    if opens_array and ends_array and num_lines - num_bad <= 1:
+        raise ValueError(
+            f"{source.path} is a JSON array, not JSONL. Put one request on each line, as jq -c '.[]' does."
+        )
+    if not any_in_format:
+        raise ValueError(
+            f"{source.path} has no line that is a JSON object with custom_id, method, url and body. {first_fault}"
+        )
+    bad = f"Bad lines, which become error rows: {num_bad:,} of {num_lines:,}. {first_fault}" if num_bad else ""
+    return Survey(num_lines, digest.hexdigest()[:32], [note for note in (bad, other_model) if note])
+
+
+def duplicate(custom_id: str | None, first_line: int) -> BadLine:
+    return BadLine("duplicate_custom_id", f"Its custom_id {describe(custom_id)} is that of line {first_line}.")

@@ -1,10 +1,16 @@
-"""What a job has to know of every line. It is kept in a temporary database, so memory does not grow with the file."""
+"""Which lines are still unanswered, and the order in which they go to the engine.
+
+The ledger is kept in a temporary database, so memory does not grow with the file.
+"""
 
 import hashlib
+import json
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from serving.openai.body import Body, Chat
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -13,6 +19,7 @@ CREATE TABLE ids (digest BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
 CREATE TABLE unanswered (number INTEGER PRIMARY KEY, position TEXT, duplicate_of INTEGER);
 CREATE TABLE keys (number INTEGER PRIMARY KEY, key BLOB);
 """
+_MAX_KEY = 1 << 20
 
 
 class Place(NamedTuple):
@@ -70,3 +77,37 @@ def open_ledger() -> Iterator[Ledger]:
         raise ValueError(
             f"Cannot keep the job's temporary index: {error}. Set TMPDIR to a folder with room, and run it again."
         ) from None
+
+
+def prefix_key(body: Body, marker: str | None) -> bytes:
+    """Sorts lines with a common prefix next to one another.
+
+    It follows the order in which a prompt is rendered, without the cost of rendering it or of decoding an image. Sorted
+    text is a depth-first walk of the prompts' tree.
+    """
+    if isinstance(body, Chat):
+        head = [body.options.get("cache_salt"), body.options.get("chat_template"), body.tools]
+        messages = body.messages if isinstance(body.messages, list) else []
+        pieces = [_digest(head), *(piece for message in messages for piece in _message(message))]
+    else:
+        prompt = body.prompts[0]
+        pieces = [_digest(prompt["cache_salt"]), str(prompt.get("prompt") or prompt.get("prompt_token_ids"))]
+    text = "".join(pieces)
+    return (text.replace(marker, "") if marker else text)[:_MAX_KEY].encode(errors="surrogatepass")
+
+
+def _message(message: Any) -> Iterator[str]:
+    """Its form has not been checked yet."""
+    if not isinstance(message, dict):
+        return
+    yield f"\0{message.get('role')}\0"
+    content = message.get("content") or ""
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text") if isinstance(part, dict) else part
+        yield text if isinstance(text, str) else _digest(part)
+    if message.get("tool_calls"):
+        yield _digest(message["tool_calls"])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

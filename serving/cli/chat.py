@@ -5,8 +5,8 @@ from contextlib import closing
 from typing import Any
 
 from hybridlm import LLM, SamplingParams
-from serving.batch.reply import end_of_prompt, split_thinking
 from serving.cli.images import content_with_images
+from serving.openai.reply import end_of_prompt, split_thinking
 
 
 def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images: list[str], *, thinking: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hybridlm import SamplingParams
 from hybridlm.engine import Request, RequestFactory
-from serving.batch.body import Body, Chat
+from serving.openai.body import Body, Chat
 
 MAX_PROMPT_LOGPROBS = 8_000_000
 """In one row, which is put together in memory. A prompt of 262,144 tokens fits, with 20 alternatives to each."""
