@@ -1,4 +1,4 @@
-import time
+import codecs
 from functools import cache
 
 import numpy as np
@@ -146,24 +146,36 @@ def test_a_stop_counts_only_if_its_last_token_may_stop():
     assert detokenizer.text == ""
 
 
-@pytest.mark.parametrize(("text", "index"), [("🙂", 0), ("🙂", -1), ("<|im_end|>", 0)])
-def test_long_runs_without_a_whole_character_stay_cheap(text, index):
-    ids = [ids_of(text)[index]] * 50_000
-    detokenizer = make("stop")
-    start = time.process_time()
-    for token_id in ids:
-        detokenizer.append(token_id)
+def count_sizes(monkeypatch, owner, name):
+    """The length of the first argument of each later call."""
+    sizes, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda data, *rest: (sizes.append(len(data)), function(data, *rest))[1])
+    return sizes
+
+
+@pytest.mark.parametrize(("text", "index", "most"), [("🙂", 0, 4), ("🙂", -1, 4), ("<|im_end|>", 0, 0)])
+def test_a_long_run_without_a_whole_character_is_not_decoded_again_and_again(monkeypatch, text, index, most):
+    ids = [ids_of(text)[index]] * 1000
+    detokenizer = Detokenizer(Vocabulary(demo_tokenizer()), stop=["stop"], skip_special_tokens=True)
+    bytes_decoded = count_sizes(monkeypatch, codecs, "utf_8_decode")
+    feed(detokenizer, ids[:-1])
+    assert len(detokenizer.text) >= (len(ids) - 2 if most else 0)  # what is held back is searched at every token
+    feed(detokenizer, ids[-1:])
     detokenizer.finish()
-    assert time.process_time() - start < 3
+    assert bool(bytes_decoded) == bool(most) and max(bytes_decoded, default=0) <= most
     assert detokenizer.text == demo_tokenizer().decode(ids, skip_special_tokens=True)
 
 
-def test_a_vocabulary_with_word_starts_and_byte_fallback():
+def word_start_tokenizer(*pieces):
     demo_tokenizer()  # Imports transformers without its notice.
     from transformers import LlamaTokenizer
 
-    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
+    vocab = {piece: index for index, piece in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "▁a", *pieces])}
+    return LlamaTokenizer(vocab=vocab, merges=[("▁", "a")])
+
+
+def test_a_vocabulary_with_word_starts_and_byte_fallback():
+    tokenizer = word_start_tokenizer("b", *(f"<0x{byte:02X}>" for byte in range(256)))
     ids = ids_of("a b🙂é  a</s> a", tokenizer)
     detokenizer = Detokenizer(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
     feed(detokenizer, ids)
@@ -171,16 +183,21 @@ def test_a_vocabulary_with_word_starts_and_byte_fallback():
     assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
-    demo_tokenizer()
-    from transformers import LlamaTokenizer
+def test_a_long_run_of_fallback_bytes_is_decoded_a_few_tokens_at_a_time(monkeypatch):
+    tokenizer = word_start_tokenizer("<0xF0>")
+    tokens_joined = count_sizes(monkeypatch, tokenizer, "convert_tokens_to_string")
+    detokenizer = Detokenizer(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
+    feed(detokenizer, [6] * 1000)
+    detokenizer.finish()
+    assert (detokenizer.text, max(tokens_joined)) == ("\ufffd" * 1000, 16)
 
-    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<0x0A>"]
-    tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")])
+
+def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
+    tokenizer = word_start_tokenizer("<0x0A>")
     assert [token_text(tokenizer, token) for token in (4, 5, 6)] == ["a", " a", "\n"]
     assert [TextEncoder(tokenizer, 9).encode_continuation(text) for text in ("a", " a")] == [[4], [5]]
 
-    rules = RequestRules(tokenizer, len(pieces), frozenset(), 9, 0, True, str)
+    rules = RequestRules(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
     request = RequestFactory(rules, None, 0, find_boundary=False).from_prompt("a", None)
     request.completions[0].sequence.tokens = [*request.prompt.token_ids, 5, 5]
     assert request.output().outputs[0].text == " a a"
