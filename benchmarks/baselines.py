@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from hybridlm.cache import Node, Reason
-from hybridlm.cache.worth import Appraiser, StateRanking
+from hybridlm.cache.eviction import HitChances, StateRanking
 from hybridlm.scheduler import Seat
 from hybridlm.scheduler.placement import Placement
 
@@ -12,7 +12,7 @@ class LeastRecentlyUsed(StateRanking):
     """A state moves to the back when it is taken or hit, and the front one goes."""
 
     def __init__(self) -> None:
-        super().__init__(Appraiser(), lambda _: 1)
+        super().__init__(HitChances(), lambda _: 1)
 
     def use(self, node: Node) -> None:
         self.nodes.set(node, 0)

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from hybridlm.inputs.errors import utf8
-from hybridlm.inputs.validation import boolean, unsupported
+from hybridlm.inputs.validation import boolean, unsupported, utf8
 
 MAX_CHARACTERS = 1 << 20
 

@@ -12,7 +12,7 @@ from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row
 from benchmarks.gpu.timing import seconds_per_launch
 from benchmarks.gpu.workload import Workload, checked_seconds
-from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.gated_delta.api import RULE
 
 
 def measure(bench: Bench) -> Iterator[Row]:

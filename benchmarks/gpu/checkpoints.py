@@ -11,7 +11,7 @@ from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row
 from benchmarks.gpu.workload import checked_seconds
 from pallas_kernels.gated_delta import Segment
-from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.gated_delta.api import RULE
 
 
 def measure(bench: Bench) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from benchmarks.gpu.fla_peer import PeerUnavailable, open_peer
 from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row
 from benchmarks.gpu.workload import checked_seconds
-from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.gated_delta.api import RULE
 
 # FlashInfer's and flash-linear-attention's milliseconds on an H100, from FlashInfer's pull request 3788.
 _PUBLISHED = MappingProxyType({(1, 2048): (0.108, 0.153), (1, 8192): (0.246, 0.553), (8, 1024): (0.115, 0.594)})

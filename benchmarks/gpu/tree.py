@@ -13,7 +13,7 @@ from benchmarks.gpu.rows import Row
 from benchmarks.gpu.timing import seconds_per_launch
 from benchmarks.gpu.workload import run
 from pallas_kernels.gated_delta import Segment
-from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.gated_delta.api import RULE
 from pallas_kernels.recurrent.rule import Tokens
 
 

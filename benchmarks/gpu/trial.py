@@ -8,8 +8,8 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.worker import Rejected
 from benchmarks.gpu.workload import Workload, checked_seconds
-from pallas_kernels.gated_delta.rule import RULE as GATED_DELTA
-from pallas_kernels.ssd.rule import RULE as SSD
+from pallas_kernels.gated_delta.api import RULE as GATED_DELTA
+from pallas_kernels.ssd.api import RULE as SSD
 from pallas_kernels.tiles import MATMUL_TIERS, Tiles
 
 

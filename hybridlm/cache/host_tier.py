@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybridlm.cache.eviction import HitChances, StateRanking
 from hybridlm.cache.radix_tree import Forest, Node
 from hybridlm.cache.transfers import Block, Offload, Transfer, new_extents, placements
-from hybridlm.cache.worth import Appraiser, StateRanking
 
 
 class HostBudget(NamedTuple):
@@ -22,12 +22,12 @@ class HostBudget(NamedTuple):
 
 
 class HostTier:
-    def __init__(self, budget: HostBudget, forest: Forest, appraiser: Appraiser, transfers: list[Transfer]) -> None:
+    def __init__(self, budget: HostBudget, forest: Forest, chances: HitChances, transfers: list[Transfer]) -> None:
         self.budget = budget
         self.bytes_used = 0
         self._forest = forest
         self._transfers = transfers
-        self._ranking = StateRanking(appraiser, budget.prefix_bytes)
+        self._ranking = StateRanking(chances, budget.prefix_bytes)
 
     def rerank(self, node: Node) -> None:
         if node.host_state is not None:

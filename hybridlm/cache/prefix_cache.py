@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from hybridlm.cache.allocators import ZERO_SLOT, Ints, Keys, PageAllocator, SlotAllocator
+from hybridlm.cache.eviction import HitChances, Ranking, StateRanking
 from hybridlm.cache.host_tier import HostBudget, HostTier
 from hybridlm.cache.radix_tree import Forest, Node, Reason
-from hybridlm.cache.ranking import Ranking
 from hybridlm.cache.transfers import Block, Extent, Install, Transfer, placements
-from hybridlm.cache.worth import Appraiser, StateRanking
 
 
 class PrefixCache:
@@ -27,11 +26,11 @@ class PrefixCache:
         self.slots = SlotAllocator(num_slots)
         self.num_snapshot_slots = num_snapshot_slots
         self.forest = Forest(stateless=stateless)
-        self.appraiser = Appraiser()
+        self.chances = HitChances()
         self.transfers: list[Transfer] = []
-        self.host = HostTier(host, self.forest, self.appraiser, self.transfers)
+        self.host = HostTier(host, self.forest, self.chances, self.transfers)
         # The snapshots that count against num_snapshot_slots, which a reserved one does not. All are of one size.
-        self.snapshots = StateRanking(self.appraiser, lambda _: 1)
+        self.snapshots = StateRanking(self.chances, lambda _: 1)
         self._evictable: Ranking[Node] = Ranking()  # the unpinned nodes that have pages, and no child that has any
         self._num_pinned_pages = 0
         self._clock = itertools.count(1)
@@ -177,7 +176,7 @@ class PrefixCache:
         self.snapshots.nodes.discard(node)
 
     def rerank(self, nodes: Iterable[Node]) -> None:
-        """After a use of their states, or a change in their worth."""
+        """After a use of their states, or a change in their labels."""
         for node in nodes:
             if node in self.snapshots.nodes:
                 self.snapshots.use(node)

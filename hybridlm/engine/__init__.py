@@ -16,15 +16,14 @@ from hybridlm.engine.scoring import ScoreRequest
 from hybridlm.engine.startup import EngineParts, start
 from hybridlm.inputs import Prompt, Tokenizer
 from hybridlm.inputs.budget import Budget, Cancelled, OverBudget
-from hybridlm.inputs.byte_level import is_byte_level, token_bytes
 from hybridlm.inputs.chat import Chat
-from hybridlm.inputs.errors import describe, summarize, utf8
 from hybridlm.inputs.images import PreprocessedImage
 from hybridlm.inputs.images.photos import as_file
 from hybridlm.inputs.images.prepared import PreparedImage
 from hybridlm.inputs.messages import prepare_message, take_images
 from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
-from hybridlm.inputs.validation import boolean, integer, number, unsupported
+from hybridlm.inputs.tokenizer import is_byte_level, token_bytes
+from hybridlm.inputs.validation import boolean, describe, integer, number, summarize, unsupported, utf8
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from hybridlm.inputs.errors import describe
+from hybridlm.inputs.validation import describe
 from hybridlm.sampling_params import SamplingParams
 
 type Conversation = Sequence[Mapping[str, Any]]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import cycle
 
 from hybridlm.inputs import Tokenizer
-from hybridlm.inputs.byte_level import is_byte_level, token_bytes
+from hybridlm.inputs.tokenizer import is_byte_level, token_bytes
 
 # A character has at most four bytes, so text that is still broken after this many tokens stays broken.
 _MAX_PENDING_TOKENS = 8

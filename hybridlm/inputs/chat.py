@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hybridlm.inputs.errors import describe, summarize
 from hybridlm.inputs.messages import join_parts, prepare_message
 from hybridlm.inputs.tokenizer import Tokenizer
+from hybridlm.inputs.validation import describe, summarize
 
 # apply_chat_template would take these for itself instead of handing them to the template.
 _RESERVED_KWARGS = (

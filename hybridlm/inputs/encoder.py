@@ -8,10 +8,9 @@ from hybridlm.inputs.boundary import BoundaryFinder
 from hybridlm.inputs.budget import Budget
 from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.chat_markers import encode_marked_chat
-from hybridlm.inputs.errors import describe, too_long
 from hybridlm.inputs.images import NO_TOWER, ImageSettings, ImageSpan, NoImages
 from hybridlm.inputs.images.placeholders import Expansion, ImageExpander
-from hybridlm.inputs.marker import Marker
+from hybridlm.inputs.marker import Marker, TokenMarkers
 from hybridlm.inputs.messages import take_images
 from hybridlm.inputs.prompt import (
     Prompt,
@@ -23,9 +22,9 @@ from hybridlm.inputs.prompt import (
     read_positions,
     read_token_ids,
 )
-from hybridlm.inputs.router import TokenMarkers
 from hybridlm.inputs.text import TextEncoder
 from hybridlm.inputs.tokenizer import Tokenizer
+from hybridlm.inputs.validation import describe, too_long
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from hybridlm.inputs.byte_level import is_byte_level, token_bytes
-from hybridlm.inputs.errors import too_long, utf8
-from hybridlm.inputs.tokenizer import Tokenizer
+from hybridlm.inputs.tokenizer import Tokenizer, is_byte_level, token_bytes
+from hybridlm.inputs.validation import too_long, utf8
 
 _PIECE_CHARACTERS = 1 << 15
 # Tokens up to this many bytes are not indexed: any text is assumed to match one.

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from hybridlm.inputs.errors import describe, summarize
+from hybridlm.inputs.validation import describe, summarize
 
 _OTHER_MEDIA = ("video", "audio")
 # The spellings of OpenAI, vLLM and transformers.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hybridlm.inputs.errors import describe, too_long, utf8
 from hybridlm.inputs.marker import MAX_MARKERS
+from hybridlm.inputs.validation import describe, too_long, utf8
 
 type Prompt = str | Mapping[str, Any]
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from hybridlm.inputs.byte_level import is_byte_level
-from hybridlm.inputs.errors import too_long
 from hybridlm.inputs.length import LengthGuard
-from hybridlm.inputs.tokenizer import Tokenizer
+from hybridlm.inputs.tokenizer import Tokenizer, is_byte_level
+from hybridlm.inputs.validation import too_long
 
 # Unicode's stream-safe format allows 30 combining marks in a row.
 _COMPOSITION_REACH = 32

@@ -1,11 +1,15 @@
-"""Loads a model's tokenizer. No other module imports transformers at run time."""
+"""Loads a model's tokenizer, and finds the bytes behind its tokens.
+
+No other module imports transformers at run time.
+"""
 
 import json
 import logging
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from hybridlm.inputs.errors import summarize
+from hybridlm.inputs.validation import summarize
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -13,6 +17,13 @@ if TYPE_CHECKING:
 type Tokenizer = TokenizersBackend
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+# A byte-level vocabulary spells each byte as one visible character.
+# Visible Latin-1 characters stand for themselves. The other bytes take the code points from 256 on, in order.
+_VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF = MappingProxyType(
+    {chr(byte): byte for byte in _VISIBLE}
+    | {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+)
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Tokenizer | None:
@@ -53,3 +64,15 @@ def _names_own_code(folder: Path) -> bool:
 
 def _is_not_torch_notice(record: logging.LogRecord) -> bool:
     return "PyTorch was not found" not in record.getMessage()
+
+
+def is_byte_level(tokenizer: Tokenizer) -> bool:
+    return type(tokenizer.backend_tokenizer.decoder).__name__ == "ByteLevel"
+
+
+def token_bytes(token: str) -> bytes:
+    """For a token of a byte-level vocabulary."""
+    try:
+        return bytes([_BYTE_OF[character] for character in token])
+    except KeyError:  # An added token may be plain text.
+        return token.encode()

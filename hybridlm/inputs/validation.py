@@ -1,4 +1,4 @@
-"""Checks of single values, with errors that name the setting."""
+"""Checks of single values, and the pieces of their error messages. No message grows with the prompt."""
 
 import difflib
 import reprlib
@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
+
+_MAX_QUOTED = 200
 
 
 def integer(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
@@ -42,3 +44,33 @@ def boolean(name: str, value: object) -> None:
 def unsupported(kind: str, name: str, known: Iterable[str]) -> ValueError:
     hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1))
     return ValueError(f"The {kind} {name} is not supported.{hint}")
+
+
+def describe(value: object) -> str:
+    """The value if it is a small scalar, else its type."""
+    if isinstance(value, str):
+        return repr(value[:40]) + ("..." if len(value) > 40 else "")
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64):
+        return repr(value)
+    return f"a value of type {type(value).__name__}"
+
+
+def summarize(error: Exception) -> str:
+    message = str(error)
+    return f"{type(error).__name__}: {message[:_MAX_QUOTED]}{'...' if len(message) > _MAX_QUOTED else ''}"
+
+
+def too_long(limit: int, count: int | None = None) -> ValueError:
+    """`count` is None when counting stopped early."""
+    size = f"more than {limit}" if count is None else count
+    return ValueError(
+        f"The prompt has {size} tokens, but max_model_len leaves room for {limit}. "
+        "Shorten the prompt, or raise max_model_len if the model allows more."
+    )
+
+
+def utf8(text: str, name: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: it has a lone surrogate at character {error.start}.") from None

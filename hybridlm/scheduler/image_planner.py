@@ -10,8 +10,8 @@ import numpy as np
 from hybridlm.cache import Node
 from hybridlm.cache.image_embeddings import EmbeddingCache
 from hybridlm.inputs.images import ImageSpan
-from hybridlm.scheduler.counters import Counters
 from hybridlm.scheduler.image_layout import overlap, rotary_positions
+from hybridlm.scheduler.limits import Counters
 from hybridlm.scheduler.plan import NO_EMBEDDING, Encode, ImageInputs, Plan
 from hybridlm.scheduler.sequence import Seat, Sequence
 

@@ -1,4 +1,4 @@
-"""The sizes that scheduler and runner agree on."""
+"""The scheduler's numbers: the sizes that it agrees on with the runner, and the totals of the work that it plans."""
 
 from dataclasses import dataclass, field
 
@@ -45,3 +45,16 @@ class Limits:
     def max_segments(self) -> int:
         """A segment ends where a slot is written for good, or at a fork."""
         return self.max_slots_written + self.max_num_seqs
+
+
+@dataclass(slots=True)
+class Counters:
+    steps: int = 0
+    prefill_tokens: int = 0
+    images_encoded: int = 0
+    device_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    host_loads: int = 0
+    reuse_lost_tokens: int = 0
+    preemptions: int = 0
+    snapshots_skipped: int = 0

@@ -4,7 +4,7 @@ What is planned here is copied to the device beside this step's forward pass, an
 """
 
 from hybridlm.cache import ZERO_SLOT, Node, PrefixCache
-from hybridlm.scheduler.counters import Counters
+from hybridlm.scheduler.limits import Counters
 from hybridlm.scheduler.sequence import Seat
 
 LOAD_BYTES_PER_STEP = 64 << 20

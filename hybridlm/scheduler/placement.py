@@ -3,9 +3,9 @@
 import numpy as np
 
 from hybridlm.cache import Node, PrefixCache, Reason
+from hybridlm.cache.eviction import supersede
 from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
 from hybridlm.cache.transfers import Settle
-from hybridlm.cache.worth import supersede
 from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.sequence import Seat, Sequence
 
@@ -50,7 +50,7 @@ class Placement:
             nodes[boundary].reason, nodes[boundary].shared_early = Reason.BOUNDARY, True
             nodes[boundary].prompt_tail = sequence.tokens[boundary : prompt_end + 1]
         if any(node.reason is Reason.ANSWER and not node.superseded for node in node.path()):
-            self._cache.appraiser.count_extended_answer()
+            self._cache.chances.count_extended_answer()
 
     def wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
         """During prefill, when the seats of `branches` reach the node's end together."""
@@ -124,7 +124,7 @@ class Placement:
                 cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, seat.slot))
             cache.keep(node, seat.slot)
         if reason is Reason.ANSWER:
-            cache.appraiser.count_answer()
+            cache.chances.count_answer()
         return [node]
 
     def _is_periodic(self, position: int) -> bool:

@@ -2,7 +2,7 @@
 
 No sequence is a producer. Sequences that stand at one node hold the same slot and advance together until their paths
 part, so any of them can leave at any time. At a fork each branch writes a slot of its own, except the last, which
-overwrites the shared one. A fork therefore needs no snapshot slot unless it is worth caching.
+overwrites the shared one. A fork therefore needs no snapshot slot unless it is to be cached.
 """
 
 from collections import defaultdict
@@ -13,8 +13,8 @@ from itertools import zip_longest
 import numpy as np
 
 from hybridlm.cache import ZERO_SLOT, Node, PrefixCache, Reason
-from hybridlm.scheduler.counters import Counters
 from hybridlm.scheduler.image_planner import ImagePlanner
+from hybridlm.scheduler.limits import Counters
 from hybridlm.scheduler.loading import state_on_host
 from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import NO_PAGE, Plan, Segment

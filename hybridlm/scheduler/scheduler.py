@@ -8,9 +8,8 @@ import numpy as np
 
 from hybridlm.cache import Node, PrefixCache, Reason
 from hybridlm.cache.transfers import Install
-from hybridlm.scheduler.counters import Counters
 from hybridlm.scheduler.image_planner import ImagePlanner
-from hybridlm.scheduler.limits import Limits
+from hybridlm.scheduler.limits import Counters, Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import Decodes, Plan

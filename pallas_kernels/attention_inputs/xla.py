@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention_inputs.rotation import rotate
 from pallas_kernels.rows import write_rows
 
 
@@ -31,3 +30,11 @@ def prepare(
 def _norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+
+
+def rotate(x: jax.Array, angles: jax.Array, gain: float = 1.0) -> jax.Array:
+    """With n angles, turn feature i with feature n + i, and multiply both by `gain`. The others stay as they are."""
+    count = angles.shape[-1]
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+    first, second, rest = jnp.split(x, [count, 2 * count], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -4,11 +4,28 @@ from functools import partial
 
 import jax
 
-from pallas_kernels.checks import Backend
-from pallas_kernels.gated_delta.rule import RULE
+from pallas_kernels.checks import Backend, check_groups, check_head_size
+from pallas_kernels.gated_delta import pallas_scan, xla
 from pallas_kernels.recurrent import dispatch
-from pallas_kernels.recurrent.rule import Tokens
+from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import ChunkTable
+
+
+def _check_sizes(key_heads: int, value_heads: int, key_size: int, value_size: int) -> None:
+    check_head_size("key head size", key_size)
+    check_head_size("value head size", value_size)
+    check_groups("value heads", value_heads, "key heads", key_heads)
+
+
+# The rule as the shared code takes it.
+RULE = Rule(
+    name="gated_delta",
+    corrects=True,
+    operands=("q", "k", "v", "log_gate", "beta"),
+    check_sizes=_check_sizes,
+    xla_chunk=xla.chunk,
+    pallas_scan=pallas_scan.scan,
+)
 
 
 @partial(jax.jit, static_argnames="backend")

@@ -7,11 +7,29 @@ from functools import partial
 
 import jax
 
-from pallas_kernels.checks import Backend
+from pallas_kernels.checks import Backend, check_groups, check_head_size
 from pallas_kernels.recurrent import dispatch
-from pallas_kernels.recurrent.rule import Tokens
+from pallas_kernels.recurrent.checks import check_columns
+from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import ChunkTable
-from pallas_kernels.ssd.rule import RULE
+from pallas_kernels.ssd import pallas_scan, xla
+
+
+def _check_sizes(groups: int, heads: int, state_size: int, head_size: int) -> None:
+    check_head_size("state size", state_size)
+    check_columns("head size", head_size)
+    check_groups("heads", heads, "groups", groups)
+
+
+# The shared code takes SSD as the gated delta rule with q = c, k = b, v = x, beta = dt and no correction.
+RULE = Rule(
+    name="ssd",
+    corrects=False,
+    operands=("c", "b", "x", "log_gate", "dt"),
+    check_sizes=_check_sizes,
+    xla_chunk=xla.chunk,
+    pallas_scan=pallas_scan.scan,
+)
 
 
 @partial(jax.jit, static_argnames="backend")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import hybridlm
 from hybridlm.inputs import PromptEncoder, load_tokenizer
-from hybridlm.inputs.byte_level import token_bytes
+from hybridlm.inputs.tokenizer import token_bytes
 from tests.vision_model import PREPROCESSOR
 
 M = "<|mamba_checkpoint|>"

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from hybridlm.inputs import load_tokenizer
-from hybridlm.inputs.byte_level import token_bytes
+from hybridlm.inputs.tokenizer import token_bytes
 from tests.inputs.support import DEMO, ids_of, make_encoder
 
 OWN_CODE = """

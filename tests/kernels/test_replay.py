@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.gated_delta import replay
-from pallas_kernels.gated_delta.replay.reference import true_state
+from pallas_kernels.recurrent.reference import true_state
 from tests.kernels.accuracy import assert_close
 from tests.kernels.replay_programs import memory_report, programs
 from tests.kernels.rules import RULES, both_rules

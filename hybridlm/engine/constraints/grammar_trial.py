@@ -2,6 +2,7 @@
 
 llguidance cannot be interrupted, and its own limits miss some of its work, so only a process can be stopped. The child
 is a fresh interpreter: a fork would copy JAX's locks, and multiprocessing would import the user's main script.
+The child imports this module, so neither it nor the modules that it imports may import the engine or JAX.
 """
 
 import json
@@ -10,14 +11,16 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from hybridlm.engine.constraints.grammar_source import Form, write_source
+from hybridlm.engine.constraints.regex_guards import check_optional_runs
+from hybridlm.engine.constraints.schema_guards import guard
 
 MAX_COMPILE_SECONDS = 1.0
 """Of processor time, so that a busy machine refuses no more than an idle one."""
@@ -33,6 +36,39 @@ for name, path in ("hybridlm", folder), ("hybridlm.engine", folder + "/engine"):
 from hybridlm.engine.constraints.grammar_trial import run_trials
 run_trials(float(seconds))
 """
+# Forced text would have to come as the tokenizer writes it, which may be normalized, or a special token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+
+
+class Form(NamedTuple):
+    """With none of the three, any JSON object."""
+
+    schema: str | None
+    regex: str | None
+    choices: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return "regular expression" if self.regex is not None else "list of choices" if self.choices else "JSON schema"
+
+
+def _write_source(form: Form) -> str:
+    from llguidance import LLMatcher
+
+    return LLMatcher.grammar_from_lark(f"{_NO_FORCING}\n{_rules(form)}")
+
+
+def _rules(form: Form) -> str:
+    if form.regex is not None:
+        from llguidance import regex_to_lark
+
+        check_optional_runs([form.regex])
+        return f"start: /{regex_to_lark(form.regex, 'd') or '(?:)'}/"
+    if form.choices:
+        choices = json.dumps(form.choices, ensure_ascii=False, separators=(" | ", ":"))[1:-1]
+        return "start: CHOICE\nCHOICE: " + choices.replace("\x7f", r"\u007f")
+    schema = json.loads(form.schema) if form.schema else {"type": "object"}
+    return f"start: %json {json.dumps(guard(schema))}"
 
 
 class GrammarTrials:
@@ -48,7 +84,7 @@ class GrammarTrials:
         `spend` is told of the child's processor seconds as they pass, and may end the trial by raising.
         """
         if not hasattr(signal, "SIGPROF"):  # Windows, where the docs say that no limit holds
-            return write_source(form)
+            return _write_source(form)
         child = self._take_child()
         try:
             source, refusal = child.ask(form, spend)
@@ -146,7 +182,7 @@ def run_trials(seconds: float) -> None:
             form, source, refusal = Form(*json.loads(connection.recv_bytes())), "", ""
             signal.setitimer(signal.ITIMER_PROF, seconds)
             try:
-                source = write_source(form)
+                source = _write_source(form)
                 LLMatcher(vocabulary, source, log_level=0, limits=limits).compute_bitmask()
             except ValueError as error:
                 refusal = str(error)

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridlm.engine.constraints.grammar_source import Form
-from hybridlm.engine.constraints.grammar_trial import GrammarTrials
+from hybridlm.engine.constraints.grammar_trial import Form, GrammarTrials
 from hybridlm.inputs import Tokenizer
 from hybridlm.inputs.budget import Budget
 from hybridlm.runner.sampler import mask_words

@@ -10,8 +10,8 @@ from urllib.parse import unquote_to_bytes
 from PIL import Image, UnidentifiedImageError
 
 from hybridlm.inputs.budget import Budget, Interrupted
-from hybridlm.inputs.errors import describe, summarize
 from hybridlm.inputs.images.metadata import BareFile
+from hybridlm.inputs.validation import describe, summarize
 
 MAX_FILE_BYTES = 128 << 20
 MAX_PIXELS = 80_000_000

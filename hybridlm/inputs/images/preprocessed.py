@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybridlm.inputs.errors import describe
 from hybridlm.inputs.images.prepared import PendingImage, PreparedImage
 from hybridlm.inputs.images.settings import ImageSettings
+from hybridlm.inputs.validation import describe
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _MAX_GRID_SIDE = 1 << 20

@@ -1,14 +1,16 @@
-"""The contract of ReplaySSM decode for SSD."""
+"""ReplaySSM decode for SSD: keep the last steps in a ring, and write the state once per ring."""
 
 from functools import partial
 
 import jax
 
 from pallas_kernels.checks import Backend
-from pallas_kernels.recurrent import dispatch
-from pallas_kernels.recurrent.ring import Ring
+from pallas_kernels.recurrent.dispatch import flush, replay_decode
+from pallas_kernels.recurrent.ring import MAX_LENGTH, Ring, empty_ring
 from pallas_kernels.recurrent.rule import Tokens
-from pallas_kernels.ssd.rule import RULE
+from pallas_kernels.ssd.api import RULE
+
+__all__ = ["MAX_LENGTH", "Ring", "decode", "empty_ring", "flush"]
 
 
 @partial(jax.jit, static_argnames="backend")
@@ -36,4 +38,4 @@ def decode(
     Returns:
         The output [R, heads, P] in x's dtype, unspecified for padding, the pool and the ring.
     """
-    return dispatch.replay_decode(RULE, Tokens(c, b, x, log_gate, dt), pool, ring, slots, rows, counts, backend)
+    return replay_decode(RULE, Tokens(c, b, x, log_gate, dt), pool, ring, slots, rows, counts, backend)

@@ -1,15 +1,69 @@
-"""What a state is worth keeping for: the tokens that it is expected to save, against how long it has gone unused."""
+"""The order in which states are evicted: by the tokens that each is expected to save, against its time unused."""
 
-from collections.abc import Callable, Collection
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from hybridlm.cache.radix_tree import Node, Reason
-from hybridlm.cache.ranking import Ranking
 
 _PERIODIC_CHANCE = 0.1
 _ANSWER_MEMORY = 0.99
 
 
-class Appraiser:
+class Ranking[Item]:
+    """A set that gives up its lowest item in logarithmic time, so eviction does not slow down as the cache grows.
+
+    Among equal keys, the item that was set first is lowest.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Item, tuple[Any, int, Item]] = {}
+        self._heap: list[tuple[Any, int, Item]] = []  # also holds outdated entries
+        self._order = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._entries
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._entries)
+
+    def set(self, item: Item, key: Any) -> None:
+        self._entries[item] = (key, next(self._order), item)
+        heapq.heappush(self._heap, self._entries[item])
+        if len(self._heap) > 2 * len(self._entries) + 32:
+            self._heap = sorted(self._entries.values())
+
+    def discard(self, item: Item) -> None:
+        self._entries.pop(item, None)
+
+    def pop(
+        self, is_special: Callable[[Item], bool] = lambda _: False, standing: Callable[[Item], Any] = lambda _: 0
+    ) -> tuple[Item, Any]:
+        """Remove the item that is lowest by `standing` and then by key, and return it with its key.
+
+        `standing` is for what changes too often to be kept in the key. It must agree with the keys, except for a few
+        special items.
+        """
+        seen = []
+        while self._heap:
+            entry = heapq.heappop(self._heap)
+            if self._entries.get(entry[2]) is entry:
+                seen.append(entry)
+                if not is_special(entry[2]):
+                    break
+        lowest = min(seen, key=lambda entry: (standing(entry[2]), entry))
+        for entry in seen:
+            if entry is not lowest:
+                heapq.heappush(self._heap, entry)
+        del self._entries[lowest[2]]
+        return lowest[2], lowest[0]
+
+
+class HitChances:
     def __init__(self) -> None:
         # Whether answers are ever extended depends on the template and the traffic, so it is learned.
         self._answers = 0.0
@@ -22,8 +76,8 @@ class Appraiser:
     def count_extended_answer(self) -> None:
         self._extended_answers += 1
 
-    def chance(self, node: Node) -> float:
-        """Of a hit, relative to a boundary's."""
+    def of(self, node: Node) -> float:
+        """The chance of a hit on the node's state, relative to a boundary's."""
         if node.marked or node.reason > Reason.ANSWER:
             return 1
         if node.reason is Reason.ANSWER:
@@ -51,10 +105,10 @@ class StateRanking:
     for ever.
     """
 
-    def __init__(self, appraiser: Appraiser, size_in_bytes: Callable[[int], int]) -> None:
+    def __init__(self, chances: HitChances, size_in_bytes: Callable[[int], int]) -> None:
         """`size_in_bytes` gives what a state takes on this tier, from the tokens that it saves."""
         self.nodes: Ranking[Node] = Ranking()
-        self._appraiser = appraiser
+        self._chances = chances
         self._size_in_bytes = size_in_bytes
         self._floor = 0.0
 
@@ -63,7 +117,7 @@ class StateRanking:
             self.nodes.set(node, (False, 0.0))
         else:
             saved = tokens_saved(node)
-            gain = self._appraiser.chance(node) * saved / self._size_in_bytes(saved)
+            gain = self._chances.of(node) * saved / self._size_in_bytes(saved)
             self.nodes.set(node, (node.marked, self._floor + gain))
 
     def pop(self, in_use: Collection[Node] = ()) -> Node:

@@ -1,14 +1,16 @@
-"""The contract of ReplaySSM decode for the gated delta rule."""
+"""ReplaySSM decode for the gated delta rule: keep the last steps in a ring, and write the state once per ring."""
 
 from functools import partial
 
 import jax
 
 from pallas_kernels.checks import Backend
-from pallas_kernels.gated_delta.rule import RULE
-from pallas_kernels.recurrent import dispatch
-from pallas_kernels.recurrent.ring import Ring
+from pallas_kernels.gated_delta.api import RULE
+from pallas_kernels.recurrent.dispatch import flush, replay_decode
+from pallas_kernels.recurrent.ring import MAX_LENGTH, Ring, empty_ring
 from pallas_kernels.recurrent.rule import Tokens
+
+__all__ = ["MAX_LENGTH", "Ring", "decode", "empty_ring", "flush"]
 
 
 @partial(jax.jit, static_argnames="backend")
@@ -41,4 +43,4 @@ def decode(
     Returns:
         The output [R, Hv, Dv] in v's dtype, unspecified for padding, the pool and the ring.
     """
-    return dispatch.replay_decode(RULE, Tokens(q, k, v, log_gate, beta), pool, ring, slots, rows, counts, backend)
+    return replay_decode(RULE, Tokens(q, k, v, log_gate, beta), pool, ring, slots, rows, counts, backend)
