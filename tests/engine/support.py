@@ -53,10 +53,7 @@ def stored_weights(folder):
     """What a float32 engine would load, by name, with the tower if there is one."""
     files = ModelFiles(folder, None)
     tower = getattr(find_vision(files, Options(model=folder), "float32"), "tower", None)
-    return {
-        name: np.array(whole)
-        for name, _, whole in read_weights(Decoder(files.config, "float32"), tower, files)
-    }
+    return {name: np.array(whole) for name, _, whole in read_weights(Decoder(files.config, "float32"), tower, files)}
 
 
 def assert_same_weights(folder, other):
