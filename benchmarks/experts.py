@@ -12,9 +12,10 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.common import hardware, write_report
-from hybridlm.layers.dense import project
+from hybridlm.layers.dense import Linear
 from hybridlm.layers.experts import Experts, ExpertsConfig, RouterConfig
 from hybridlm.layers.mlp import MLPConfig
+from hybridlm.layers.weight import Weight
 from hybridlm.loading.weights import randomize_weights
 from hybridlm.runner.device import find_device, find_group
 from pallas_kernels import Backend
@@ -78,15 +79,15 @@ def _check(layer: Experts, x: jax.Array, result: jax.Array) -> None:
     """The last token, through its experts one at a time."""
     token = x[-1:]
     (chosen,), (shares,) = layer.router(token)
-    expected = layer.shared.through(project, token).astype(np.float32)
+    expected = layer.shared.through(token).astype(np.float32)
     for expert, share in zip(chosen, shares, strict=True):
-        expected += share * layer.experts.through(partial(_project_by, expert), token)
+        expected += share * layer.experts.through(token, partial(_project_by, expert))
     if not np.allclose(result[-1:].astype(np.float32), expected, atol=1e-3 if result.dtype == np.float32 else 0.05):
         raise SystemExit("The layer disagrees with its experts taken one at a time.")
 
 
-def _project_by(expert: jax.Array, x: jax.Array, stack: jax.Array) -> jax.Array:
-    return project(x, stack[expert])
+def _project_by(expert: jax.Array, stack: Linear, x: jax.Array) -> jax.Array:
+    return Weight(stack.weight.plain()[expert]).matmul(x)
 
 
 if __name__ == "__main__":

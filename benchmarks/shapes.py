@@ -6,7 +6,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 from safetensors.numpy import save_file
 
 from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
@@ -67,7 +66,6 @@ def write_checkpoint(size: str, folder: Path) -> None:
     model = Decoder(ModelFiles(folder, None, None).config, "float32")
     randomize_weights(model, 0, find_group(1))
     tensors = {
-        qwen3_5.tensor_sources(model.config, name)[-1].name: np.asarray(param.get_value())
-        for name, param in parameters(model).items()
+        qwen3_5.tensor_sources(model.config, name)[-1].name: param.whole() for name, param in parameters(model).items()
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -27,7 +27,7 @@ def open_dense(arguments: Namespace, **overrides: Any) -> tuple[LLM, Decoder]:
 
 def prefill_operations(model: Decoder, tokens: int) -> int:
     """Of the products with weights alone, with logits for one token."""
-    in_layers = sum(param.size for param in parameters(model.layers).values() if param.ndim == 2)
+    in_layers = sum(param.size for param in parameters(model.layers).values() if len(param.shape) == 2)
     return 2 * (tokens * in_layers + model.embed_tokens.weight.size)
 
 

@@ -21,6 +21,7 @@ from hybridlm.loading.weights import load_weights
 from hybridlm.models.decoder import Decoder, DecoderConfig, LayerConfig
 from hybridlm.options import Options
 from hybridlm.parallel.split import REPLICATED
+from hybridlm.runner.definition import FlatModule
 from hybridlm.runner.device import find_device, find_group
 from hybridlm.runner.packing import pack
 from hybridlm.runner.programs import pool_sizes
@@ -51,9 +52,8 @@ def run_stages(checkpoint: ModelFiles, options: Options, token_ids: list[int], s
 
     def run(function: Callable[..., jax.Array], module: nnx.Module, inputs: np.ndarray) -> np.ndarray:
         graph, state = nnx.split(module)
-        params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Param))
         weights, structure = jax.tree.flatten(state)
-        return np.asarray(program(function, graph, structure, tuple(param.split for param in params))(weights, inputs))
+        return np.asarray(program(function, graph, structure, tuple(FlatModule(module).splits))(weights, inputs))
 
     @cache  # so layers of one kind compile once
     def program(function: Callable[..., jax.Array], graph: Any, structure: Any, splits: Any) -> Callable[..., Any]:

@@ -9,8 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
-from hybridlm.layers.dense import Linear, RMSNorm
-from hybridlm.layers.projections import project_each
+from hybridlm.layers.dense import Linear, RMSNorm, project_each
 from hybridlm.layers.rotary import RotaryScaling, frequencies, interleaved_axes
 from hybridlm.parallel.split import Section, Split
 from pallas_kernels import attention_inputs, paged_attention
@@ -31,7 +30,7 @@ class AttentionConfig:
     rotary_base: float = 0.0
     rotary_sections: tuple[int, ...] = ()
     gated: bool = True
-    """`q_proj` holds a gate for the output beside each head's query."""
+    """The output has a sigmoid gate, which `q_proj` holds beside each head's query. It implies no norm."""
     scale: float | None = None
     """Of the scores, if not the inverse root of the head size."""
     rotary_scaling: RotaryScaling | None = None

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from hybridlm.layers.batch import StepContext
-from hybridlm.layers.dense import parameter
+from hybridlm.layers.weight import parameter
 from hybridlm.parallel.collectives import num_devices
 from hybridlm.parallel.split import Section
 from pallas_kernels import convolution

@@ -1,71 +1,47 @@
-"""The layers that treat every token alike. Weights keep the layouts of transformers' checkpoints."""
-
-from functools import partial
-from typing import Any
+"""The layers that treat every token alike: projections and norms."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from hybridlm.parallel.split import REPLICATED, Section, Split
-
-_FEW_ROWS = 96
-"""A CPU product repacks its right operand, which for few rows costs as much as the arithmetic. The weight then goes on
-the left. One row has a path of its own, which is fast in float32 and so slow in bfloat16 that two rows beat it."""
-
-type Features = int | tuple[Section, ...]
-"""The length of an axis that every device holds whole, or the sections of one that they divide."""
-
-
-def parameter(*axes: Features, dtype: DTypeLike = jnp.float32) -> nnx.Param[Any]:
-    """Only a shape so far. At most one axis is divided."""
-    shape, split = [], REPLICATED
-    for index, axis in enumerate(axes):
-        if not isinstance(axis, int):
-            split = Split(index, axis)
-        shape.append(axis if isinstance(axis, int) else split.length)
-    return nnx.Param(jax.ShapeDtypeStruct(tuple(shape), dtype), split=split)
-
-
-def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    # Left alone, a GPU would round float32 to TF32.
-    precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
-    product = partial(jnp.einsum, precision=precision, preferred_element_type=out_dtype)
-
-    def rows_first(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return product("ti,oi->to", x, weight)
-
-    def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
-        # The barrier keeps XLA from swapping the operands back.
-        rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
-        return jax.lax.optimization_barrier(product("oi,ti->ot", weight, rows)).T[: len(x)]
-
-    x = x.astype(weight.dtype)
-    if len(x) > _FEW_ROWS or (len(x) == 1 and weight.dtype == jnp.float32):
-        return rows_first(x, weight)
-    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=rows_first)
+from hybridlm.layers.weight import Features, matrix, parameter
+from pallas_kernels import Backend
 
 
 class Linear(nnx.Module):
     """If the input features are divided, each device returns one term of the result."""
 
-    def __init__(self, in_features: Features, out_features: Features, dtype: DTypeLike) -> None:
-        self.weight = parameter(out_features, in_features, dtype=dtype)
+    def __init__(self, inputs: Features, outputs: Features, dtype: DTypeLike, stack: tuple[int, ...] = ()) -> None:
+        self.weight = matrix(*stack, outputs, inputs, dtype=dtype)
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-        return project(x, self.weight[...], out_dtype)
+        return self.weight.matmul(x, out_dtype)
+
+
+def project_each(x: jax.Array, *layers: Linear, backend: Backend) -> list[jax.Array]:
+    """On a GPU, XLA joins the products of one input into one, over their weights laid end to end.
+
+    A kernel takes whole arrays, so its part of that result would have to be copied out. The barriers give each product
+    an input of its own, in the same memory.
+    """
+    x, results = x.astype(layers[0].weight.dtype), []
+    for layer in layers:
+        results.append(layer(x))
+        if backend != "xla":
+            x = jax.lax.optimization_barrier(x)
+    return results
 
 
 class Affine(nnx.Module):
     """Returns float32."""
 
     def __init__(self, in_features: int, out_features: int, dtype: DTypeLike) -> None:
-        self.weight = parameter(out_features, in_features, dtype=dtype)
+        self.weight = matrix(out_features, in_features, dtype=dtype)
         self.bias = parameter(out_features)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return project(x, self.weight[...], jnp.float32) + self.bias[...]
+        return self.weight.matmul(x, jnp.float32) + self.bias[...]
 
 
 class LayerNorm(nnx.Module):

@@ -11,9 +11,10 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from hybridlm.layers.batch import StepContext
-from hybridlm.layers.dense import Linear, parameter, project
+from hybridlm.layers.dense import Linear
 from hybridlm.layers.mlp import MLP, MLPConfig
-from pallas_kernels import Backend, grouped_matmul
+from hybridlm.layers.weight import matrix, parameter
+from pallas_kernels import Backend
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,13 @@ class Router(nnx.Module):
     def __init__(self, config: RouterConfig, hidden_size: int, dtype: DTypeLike) -> None:
         self.config = config
         # The models with a sigmoid router were trained with it in float32.
-        self.weight = parameter(config.experts, hidden_size, dtype=jnp.float32 if config.sigmoid else dtype)
+        self.weight = matrix(config.experts, hidden_size, dtype=jnp.float32 if config.sigmoid else dtype)
         self.bias = parameter(config.experts) if config.sigmoid else None
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their weights, both [T, active]."""
         config = self.config
-        logits = project(x, self.weight[...], jnp.float32)
+        logits = self.weight.matmul(x, jnp.float32)
         scores = jax.nn.sigmoid(logits) if config.sigmoid else jax.nn.softmax(logits)
         merits = logits if self.bias is None else scores + self.bias[...]
         if config.active_groups < config.groups:
@@ -86,7 +87,7 @@ class Experts(nnx.Module):
 
     def mix(self, x: jax.Array, live: ArrayLike, backend: Backend) -> jax.Array:
         """x: [T, hidden]; live: [T], false for padding."""
-        shared = self.shared.through(project, x)
+        shared = self.shared.through(x)
         inputs = x.astype(shared.dtype) if self.to_latent is None else self.to_latent(x)
         routed = self._routed(inputs, *self.router(x), jnp.asarray(live), backend)
         if self.from_latent is not None:
@@ -102,11 +103,8 @@ class Experts(nnx.Module):
         experts = jnp.where(live[:, None], chosen, count).ravel()
         order = jnp.argsort(experts)
         sizes = jnp.zeros(count, jnp.int32).at[experts].add(1, mode="drop")
-
-        def multiply(rows: jax.Array, weight: jax.Array) -> jax.Array:
-            return grouped_matmul.matmul(rows.astype(weight.dtype), weight, sizes, backend=backend)
-
-        rows = self.experts.through(multiply, x.at[order // active].get(mode="clip"))
+        rows = x.at[order // active].get(mode="clip")
+        rows = self.experts.through(rows, lambda stack, rows: stack.weight.grouped_matmul(rows, sizes, backend))
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         results = rows.at[places.reshape(chosen.shape)].get(mode="clip")
         return jnp.where(live[:, None], (weights[:, :, None] * results).sum(axis=1), 0)

@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import StepContext
 from hybridlm.layers.convolution import CausalConvolution
-from hybridlm.layers.dense import Linear, RMSNorm, parameter
-from hybridlm.layers.projections import project_each
+from hybridlm.layers.dense import Linear, RMSNorm, project_each
 from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
+from hybridlm.layers.weight import parameter
 from hybridlm.parallel.split import Section
 from pallas_kernels import gated_delta, gates
 from pallas_kernels.gated_delta import replay
@@ -49,7 +49,7 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, x: jax.Array, pool: RecurrentPool, context: StepContext) -> tuple[jax.Array, RecurrentPool]:
         projected, z = project_each(x, self.in_proj_qkv, self.in_proj_z, backend=context.backend)
         (q, k, v), windows = self.conv1d(projected, pool.windows, context)
-        weights = self.in_proj_a.weight[...], self.in_proj_b.weight[...], self.A_log[...], self.dt_bias[...]
+        weights = self.in_proj_a.weight.plain(), self.in_proj_b.weight.plain(), self.A_log[...], self.dt_bias[...]
         log_gate, beta = gates.gated_delta(x.astype(projected.dtype), *weights, backend=context.backend)
 
         out, pool = _RULE.advance((q, k, v, log_gate, beta), pool._replace(windows=windows), context)

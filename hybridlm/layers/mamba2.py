@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import StepContext
 from hybridlm.layers.convolution import CausalConvolution
-from hybridlm.layers.dense import Linear, parameter
-from hybridlm.layers.projections import project_each
+from hybridlm.layers.dense import Linear, project_each
 from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
+from hybridlm.layers.weight import parameter
 from hybridlm.parallel import collectives
 from hybridlm.parallel.split import Section
 from pallas_kernels import gates, ssd
@@ -69,7 +69,7 @@ class Mamba2(nnx.Module):
     def __call__(self, x: jax.Array, pool: RecurrentPool, context: StepContext) -> tuple[jax.Array, RecurrentPool]:
         projected, z = project_each(x, self.in_proj_xbc, self.in_proj_z, backend=context.backend)
         (values, b, c), windows = self.conv1d(projected, pool.windows, context)
-        weights = self.in_proj_dt.weight[...], self.A_log[...], self.dt_bias[...]
+        weights = self.in_proj_dt.weight.plain(), self.A_log[...], self.dt_bias[...]
         low, high = self.config.step_limits
         limits = low, high if high <= float(jnp.finfo(jnp.float32).max) else math.inf  # some files write 1e308
         log_gate, dt = gates.ssd(x.astype(projected.dtype), *weights, limits=limits, backend=context.backend)

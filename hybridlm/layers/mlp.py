@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import StepContext
-from hybridlm.layers.dense import Features, parameter, project
+from hybridlm.layers.dense import Linear
 from hybridlm.parallel.split import Section
 
 
@@ -26,28 +26,23 @@ class MLPConfig:
         return 2 * -(-self.width // devices)
 
 
-class _Projection(nnx.Module):
-    def __init__(self, *axes: Features, dtype: DTypeLike) -> None:
-        self.weight = parameter(*axes, dtype=dtype)
-
-
 class MLP(nnx.Module):
     """`stack` is the weights' leading axes. Each device returns one term of the result."""
 
     def __init__(self, config: MLPConfig, hidden_size: int, dtype: DTypeLike, stack: tuple[int, ...] = ()) -> None:
         width = (Section("features", config.width),)
-        self.gate_proj = _Projection(*stack, width, hidden_size, dtype=dtype) if config.gated else None
-        self.up_proj = _Projection(*stack, width, hidden_size, dtype=dtype)
-        self.down_proj = _Projection(*stack, hidden_size, width, dtype=dtype)
+        self.gate_proj = Linear(hidden_size, width, dtype, stack) if config.gated else None
+        self.up_proj = Linear(hidden_size, width, dtype, stack)
+        self.down_proj = Linear(width, hidden_size, dtype, stack)
 
     def __call__(self, x: jax.Array, context: StepContext) -> jax.Array:
-        return self.through(project, x)
+        return self.through(x)
 
-    def through(self, multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-        """With `multiply(x, weight)` for each projection."""
-        up = multiply(x, self.up_proj.weight[...])
+    def through(self, x: jax.Array, multiply: Callable[[Linear, jax.Array], jax.Array] = Linear.__call__) -> jax.Array:
+        """With `multiply` for each projection."""
+        up = multiply(self.up_proj, x)
         if self.gate_proj is None:
             inner = jnp.square(jax.nn.relu(up.astype(jnp.float32)))
         else:
-            inner = jax.nn.silu(multiply(x, self.gate_proj.weight[...]).astype(jnp.float32)) * up
-        return multiply(inner, self.down_proj.weight[...])
+            inner = jax.nn.silu(multiply(self.gate_proj, x).astype(jnp.float32)) * up
+        return multiply(self.down_proj, inner)

@@ -1,7 +1,7 @@
 """The vision tower, which turns one image's patches into embeddings for the decoder.
 
 Its arrays have the length of a bucket, but each stage walks only the chunks that hold patches. So padding costs less
-than a chunk, and no temporary grows with the square of the image. Weights keep transformers' names and layouts.
+than a chunk, and no temporary grows with the square of the image. Weights keep transformers' names.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from hybridlm.inputs.images.settings import CHANNELS, PatchShape
-from hybridlm.layers.dense import Affine, LayerNorm, parameter, project
+from hybridlm.layers.dense import Affine, LayerNorm
 from hybridlm.layers.rotary import frequencies
+from hybridlm.layers.weight import matrix, parameter
 from pallas_kernels.attention_inputs import rotate
 from pallas_kernels.rows import write_rows
 
@@ -71,20 +72,19 @@ class PatchEmbedding(nnx.Module):
     def __init__(self, config: TowerConfig, dtype: DTypeLike) -> None:
         patch = config.patch
         self.config = config
-        self.weight = parameter(config.width, CHANNELS, patch.frames, patch.side, patch.side, dtype=dtype)
+        self.weight = matrix(config.width, CHANNELS, patch.frames, patch.side, patch.side, dtype=dtype, input_axes=4)
         self.bias = parameter(config.width)
         self.positions = parameter(config.position_side**2, config.width)
 
     def __call__(self, patches: jax.Array, levels: jax.Array, walk: Walk) -> jax.Array:
         """`patches` are in either form of `PreparedImage`. Returns the residual stream, float32 [bucket, width]."""
-        weight = self.weight[...].reshape(self.config.width, -1)
 
         def embed(start: jax.Array, hidden: jax.Array) -> jax.Array:
             values = walk.read(patches, start)
             if values.dtype == jnp.uint8:
                 frame = levels[np.arange(CHANNELS)[:, None], values.astype(jnp.int32)]
                 values = jnp.tile(frame, self.config.patch.frames).reshape(walk.chunk, -1)
-            embedded = project(values, weight, jnp.float32) + self.bias[...] + self._positions(start, walk)
+            embedded = self.weight.matmul(values, jnp.float32) + self.bias[...] + self._positions(start, walk)
             return lax.dynamic_update_slice_in_dim(hidden, embedded, start, 0)
 
         return walk.each_chunk(embed, jnp.zeros((walk.bucket, self.config.width), jnp.float32))

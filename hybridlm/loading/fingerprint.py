@@ -7,7 +7,6 @@ import hashlib
 import json
 from dataclasses import astuple
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -55,12 +54,7 @@ def _further_settings(config: DecoderConfig) -> list[object]:
 def _digest(settings: list[object], model: nnx.Module) -> str:
     digest = hashlib.sha256(json.dumps(settings).encode())
     for name, param in sorted(parameters(model).items()):
-        weight = param.get_value()
-        devices = weight.sharding.num_devices
-        # Through a passing copy, as JAX keeps the host's view of what it reads. A single CPU device needs no copy.
-        if jax.default_backend() != "cpu" or devices > 1:
-            weight = jax.device_put(weight, weight.sharding.with_memory_kind("pinned_host"))
-        whole = param.split.whole(np.asarray(weight), devices)
+        whole = param.whole()
         digest.update(f"{name}{whole.shape}".encode())
-        digest.update(whole.view(np.uint8).data)
+        digest.update(np.ascontiguousarray(whole).view(np.uint8).data)
     return digest.hexdigest()

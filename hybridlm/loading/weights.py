@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from hybridlm.layers.dense import LayerNorm, RMSNorm
 from hybridlm.layers.mamba2 import GroupNorm
 from hybridlm.layers.vision import VisionTower
+from hybridlm.layers.weight import Parameter
 from hybridlm.loading.converted import ConvertedWeights
 from hybridlm.loading.model_files import TOWER_PREFIX, ModelFiles
 from hybridlm.loading.safetensors_files import SafetensorsFiles
@@ -26,17 +27,17 @@ def size_in_bytes(arrays: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def parameters(model: nnx.Module) -> dict[str, nnx.Param[Any]]:
-    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+def parameters(model: nnx.Module) -> dict[str, Parameter]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Parameter)}
 
 
 def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
-    return sum(bytes_per_device(param.get_value(), param.split, devices) for param in parameters(model).values())
+    return sum(bytes_per_device(param.get_value(), param.splits, devices) for param in parameters(model).values())
 
 
 def read_weights(
     model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str = "auto"
-) -> Iterator[tuple[str, nnx.Param[Any], np.ndarray]]:
+) -> Iterator[tuple[str, Parameter, np.ndarray]]:
     """Check every tensor's name and shape, then give each parameter's name and whole value, one at a time.
 
     A value has the dtype that it is stored in, or the parameter's if that is FP8.
@@ -44,11 +45,11 @@ def read_weights(
     converted = load_format == "orbax" or (load_format == "auto" and checkpoint.is_converted)
     files = ConvertedWeights(checkpoint) if converted else SafetensorsFiles(checkpoint)
     params = parameters(model)
-    readings = {name: files.find(name, param.shape) for name, param in params.items()}
+    readings = {name: files.find(name, param.whole_shape) for name, param in params.items()}
     if tower is not None:
         tower_params = {TOWER_PREFIX + name: param for name, param in parameters(tower).items()}
         try:
-            readings |= {name: files.find(name, param.shape) for name, param in tower_params.items()}
+            readings |= {name: files.find(name, param.whole_shape) for name, param in tower_params.items()}
         except ValueError as error:
             raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
         params |= tower_params
@@ -67,7 +68,7 @@ def load_weights(
     model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str, group: DeviceGroup
 ) -> None:
     for _, param, whole in read_weights(model, tower, checkpoint, load_format):
-        param.set_value(group.place(whole, param.split, param.dtype))
+        param.fill(whole, group)
 
 
 def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
@@ -79,6 +80,7 @@ def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
         if isinstance(module, RMSNorm | LayerNorm | GroupNorm)
     }
     for index, (name, param) in enumerate(parameters(model).items()):
+        shape = param.whole_shape
         if id(param) in norm_centres:
             centre, radius = norm_centres[id(param)], 0.1
         elif name.endswith("A_log"):
@@ -86,10 +88,9 @@ def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
         elif name.endswith("dt_bias"):
             centre, radius = -1.0, 0.1
         else:
-            inputs = param.shape[2:] if len(param.shape) == 3 else param.shape[1:]  # three axes: a stack of matrices
-            centre, radius = 0.0, (3 / math.prod(inputs or param.shape)) ** 0.5
-        whole = _uniform(key, index, centre - radius, centre + radius, param.shape, param.dtype)
-        param.set_value(group.place(whole, param.split, param.dtype))
+            inputs = shape[2:] if len(shape) == 3 else shape[1:]  # three axes: a stack of matrices
+            centre, radius = 0.0, (3 / math.prod(inputs or shape)) ** 0.5
+        param.fill(_uniform(key, index, centre - radius, centre + radius, shape, param.dtype), group)
 
 
 @partial(jax.jit, static_argnums=(4, 5))

@@ -95,9 +95,8 @@ class Decoder(nnx.Module):
         self.lm_head = None if config.tied_embeddings else Linear(config.hidden_size, vocabulary, dtype)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        table = self.embed_tokens.weight[...]
-        rows = tokens - collectives.rank() * len(table)
-        return collectives.total(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False))
+        table = self.embed_tokens.weight
+        return collectives.total(table.rows(tokens - collectives.rank() * table.shape[0]))
 
     def __call__(self, embeddings: jax.Array, pools: Pools, context: StepContext) -> tuple[jax.Array, Pools]:
         """embeddings: [T, hidden]. Returns the residual stream, float32 [T, hidden], and the updated pools."""

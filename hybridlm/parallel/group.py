@@ -56,6 +56,15 @@ class DeviceGroup:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
+def gather(spread: jax.Array, split: Split) -> np.ndarray:
+    """The inverse of `DeviceGroup.place`."""
+    devices = spread.sharding.num_devices
+    # Through a passing copy, as JAX keeps the host's view of what it reads. A single CPU device needs no copy.
+    if jax.default_backend() != "cpu" or devices > 1:
+        spread = jax.device_put(spread, spread.sharding.with_memory_kind("pinned_host"))
+    return split.whole(np.asarray(spread), devices)
+
+
 def bytes_per_device(arrays: Any, splits: Any, devices: int) -> int:
     def size(array: Any, split: Split) -> int:
         return math.prod(split.part_shape(array.shape, devices)) * array.dtype.itemsize

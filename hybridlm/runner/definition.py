@@ -1,30 +1,21 @@
-"""How a device program is named, and described for compiling."""
+"""How a device program is named, described for compiling, and given a module's weights."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import jax
+from flax import nnx
+
+from hybridlm.layers.weight import Parameter
 from hybridlm.parallel.split import REPLICATED
 
+type StepStage = Literal["write_page_table", "set_sampler_row", "prefill", "decode", "sample", "score"]
+type PoolMove = Literal["settle", "read_slot", "write_slot", "read_pages", "write_pages"]
 type TowerStage = Literal["embed_pixels", "embed_patches", "tower_block", "merge_patches"]
 
 
 class ProgramId(NamedTuple):
-    kind: (
-        Literal[
-            "prefill",
-            "decode",
-            "sample",
-            "score",
-            "write_page_table",
-            "set_sampler_row",
-            "settle",
-            "read_slot",
-            "write_slot",
-            "read_pages",
-            "write_pages",
-        ]
-        | TowerStage
-    )
+    kind: StepStage | PoolMove | TowerStage
     size: int
     """Tokens for the tower, and for prefill, which may hold decode rows too. Else rows, entries, slots or pages."""
 
@@ -38,3 +29,16 @@ class Definition(NamedTuple):
     splits: Any = REPLICATED
     """Of the arguments. One split may stand for a whole subtree."""
     result_splits: Any = REPLICATED
+
+
+class FlatModule[M: nnx.Module]:
+    """A module's arrays as a plain list, whatever their formats, so that no call of a program walks the module."""
+
+    def __init__(self, module: M) -> None:
+        self._graph, state = nnx.split(module)
+        self.weights, self._structure = jax.tree.flatten(state)
+        params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Parameter))
+        self.splits = jax.tree.leaves([param.splits for param in params])
+
+    def rebuild(self, weights: list[jax.Array]) -> M:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))

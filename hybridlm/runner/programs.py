@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from tqdm.auto import tqdm
 
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
@@ -17,7 +16,7 @@ from hybridlm.models.decoder import Decoder, Pools
 from hybridlm.parallel.group import DeviceGroup
 from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import pool_access, sampler, scorer
-from hybridlm.runner.definition import Definition, ProgramId
+from hybridlm.runner.definition import Definition, FlatModule, ProgramId
 from hybridlm.runner.packing import pack, padded
 from hybridlm.runner.row_settings import NUM_WORDS, sampler_inputs
 from hybridlm.runner.tower_programs import STAGES, TowerPrograms
@@ -39,7 +38,7 @@ class Memory(NamedTuple):
 
 
 class Programs:
-    """Needs only the shapes of the model's weights. It flattens the model once, so no step walks it."""
+    """Needs only the shapes of the model's weights."""
 
     def __init__(
         self,
@@ -52,21 +51,14 @@ class Programs:
     ) -> None:
         self.group = group
         self.tower = tower
-        state = nnx.state(model)
-        self.weights, self._structure = jax.tree.flatten(state)
-        params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Param))
-        self._weight_splits = [param.split for param in params]
+        self._model = FlatModule(model)
+        self.weights = self._model.weights
         # A call pays for each argument, so the programs that only compute logits get None for the layers' weights.
-        in_layers = {id(leaf) for leaf in jax.tree.leaves(state["layers"])}
+        in_layers = {id(leaf) for leaf in jax.tree.leaves(model.layers)}
         self.head_weights = [None if id(weight) in in_layers else weight for weight in self.weights]
-        self._head_splits = [
-            None if weight is None else split
-            for weight, split in zip(self.head_weights, self._weight_splits, strict=True)
-        ]
         self._pool_splits = model.config.pool_splits(pool_sizes(limits))
         self._memory_splits = Memory(self._pool_splits, *cast(Any, [REPLICATED] * 2))
         self.block_splits = pool_access.block_splits(self._pool_splits)
-        self._graph = nnx.graphdef(model)
         self._config, self._dtype = model.config, model.dtype
         self._limits = limits
         self._backend: Backend = backend
@@ -141,17 +133,17 @@ class Programs:
                 return Definition(
                     partial(self._forward, wire),
                     (memory, self.weights, state.last_tokens, wire.words, embeddings),
-                    splits=(self._memory_splits, self._weight_splits, *[REPLICATED] * 3),
+                    splits=(self._memory_splits, self._model.splits, *[REPLICATED] * 3),
                     result_splits=(self._memory_splits, REPLICATED),
                 )
             case "sample":
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
                 words = np.zeros((program.size, NUM_WORDS), np.int32)
                 arguments = state, self.head_weights, residual, words, self.empty_masks(program.size)
-                return Definition(self._sample, arguments, splits=(REPLICATED, self._head_splits, *[REPLICATED] * 3))
+                return Definition(self._sample, arguments, splits=(REPLICATED, self._model.splits, *[REPLICATED] * 3))
             case "score":
                 operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [])
-                return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
+                return Definition(self._score, operands, (), (REPLICATED, self._model.splits, REPLICATED))
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
             case "set_sampler_row":
@@ -190,9 +182,6 @@ class Programs:
     def _sampler_shapes(self) -> sampler.SamplerState:
         return jax.eval_shape(lambda: sampler.empty_state(self._limits.max_num_seqs, self._config.vocab_size))
 
-    def _model(self, weights: list[jax.Array]) -> Decoder:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
-
     def _forward(
         self,
         wire: Wire[Batch],
@@ -210,7 +199,7 @@ class Programs:
         tokens = last_tokens[batch.rows]
         if batch.prefill is not None:
             tokens = jnp.where(batch.prefill.tokens >= 0, batch.prefill.tokens, tokens)
-        model = self._model(weights)
+        model = self._model.rebuild(weights)
         inputs = model.embed(tokens)
         if embeddings is not None and batch.prefill is not None and (rows := batch.prefill.embedding_rows) is not None:
             inputs = jnp.where(rows[:, None] >= 0, embeddings.at[rows].get(mode="clip"), inputs)
@@ -230,12 +219,13 @@ class Programs:
         masks: jax.Array,
     ) -> tuple[jax.Array, sampler.SamplerState]:
         inputs = sampler_inputs(words)
-        logits = self._model(weights).logits(residual[: len(inputs.row)])
+        logits = self._model.rebuild(weights).logits(residual[: len(inputs.row)])
         samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
         return Wire(samples).pack(samples), state
 
     def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> scorer.ScoreOutputs:
-        return scorer.score(self._model(weights).logits(residual[inputs.places]), inputs, self._num_ranked)
+        logits = self._model.rebuild(weights).logits(residual[inputs.places])
+        return scorer.score(logits, inputs, self._num_ranked)
 
 
 def pool_sizes(limits: Limits) -> PoolSizes:

@@ -6,29 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from hybridlm.inputs.images.settings import CHANNELS
 from hybridlm.layers.vision import Walk
 from hybridlm.loading.vision import Vision
 from hybridlm.runner.buckets import round_up
-from hybridlm.runner.definition import Definition, ProgramId, TowerStage
+from hybridlm.runner.definition import Definition, FlatModule, ProgramId, TowerStage
 from hybridlm.runner.packing import padded
 from hybridlm.scheduler.plan import NO_EMBEDDING, Encode
 
 STAGES: tuple[TowerStage, ...] = ("embed_pixels", "embed_patches", "tower_block", "merge_patches")
 _SMALLEST_BUCKET = 64
-
-
-class _Stage:
-    """A module, flattened once."""
-
-    def __init__(self, module: nnx.Module) -> None:
-        self.weights, self._structure = jax.tree.flatten(nnx.state(module))
-        self._graph = nnx.graphdef(module)
-
-    def rebuild(self, weights: list[jax.Array]) -> Any:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
 
 class TowerPrograms:
@@ -37,8 +25,8 @@ class TowerPrograms:
     def __init__(self, vision: Vision, max_model_len: int, *, on_gpu: bool) -> None:
         tower = vision.tower
         self._config, self._dtype, self._levels = tower.config, tower.dtype, vision.settings.levels
-        self._embed, self._merger = _Stage(tower.patch_embed), _Stage(tower.merger)
-        self._blocks = [_Stage(block) for block in tower.blocks]
+        self._embed, self._merger = FlatModule(tower.patch_embed), FlatModule(tower.merger)
+        self._blocks = [FlatModule(block) for block in tower.blocks]
         self._chunk = 512 if on_gpu else _SMALLEST_BUCKET
         self.buckets = _buckets(min(vision.settings.max_tokens, max_model_len), self._chunk)
 
@@ -61,7 +49,7 @@ class TowerPrograms:
         chunk = min(program.size, self._chunk) * patch.per_token
         grid, hidden = np.zeros(2, np.int32), jax.ShapeDtypeStruct((bucket, self._config.width), jnp.float32)
 
-        def call(stage: _Stage, *arguments: Any, donated: tuple[int, ...] = (0,)) -> Definition:
+        def call(stage: FlatModule[Any], *arguments: Any, donated: tuple[int, ...] = (0,)) -> Definition:
             def function(*given: Any) -> jax.Array:
                 *operands, weights, grid = given
                 return stage.rebuild(weights)(*operands, Walk(grid[0], grid[1], patch.merge, chunk, bucket))
