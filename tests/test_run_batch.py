@@ -27,7 +27,7 @@ from serving.batch.feeder import Feeder, Task
 from serving.batch.ledger import prefix_key
 from serving.cli import main
 from serving.cli.flags import as_flags
-from serving.openai.body import read_fields
+from serving.openai.body import read_body
 from serving.openai.reply import split_thinking, split_tool_calls
 from tests.photos import data_url, file_bytes, image_part, photo
 
@@ -540,7 +540,9 @@ def test_a_shuffled_file_prefills_little_more_than_its_distinct_tokens(job, engi
 
 def test_the_order_follows_the_prompt_and_not_its_spelling():
     def key(content, **fields):
-        return prefix_key(read_fields(True, {"messages": [{"content": content, "role": "user"}], **fields}), MARKER)
+        return prefix_key(
+            read_body({"messages": [{"content": content, "role": "user"}], **fields}, is_chat=True), MARKER
+        )
 
     assert key("ab", seed=1) == key(f"a{MARKER}b") == key([{"type": "text", "text": "a"}, {"text": "b"}])
     assert key("abc").startswith(key("ab"))

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from hybridlm.engine import describe, summarize, unsupported, utf8
-from serving.openai.body import Body, read_fields
-from serving.openai.spelling import plainly_spelled, present
+from serving.openai.body import Body, read_body
+from serving.openai.spelling import present
 
 MAX_LINE = 200_000_000
 """Characters. The largest image that the engine takes fits, as a data URL."""
@@ -104,7 +104,7 @@ class BadLine(ValueError):
         self.code = code
 
 
-def parse(line: Line) -> dict[str, Any]:
+def _envelope(line: Line) -> dict[str, Any]:
     if line.text is None:
         raise BadLine("line_too_long", f"It has more than the limit of {MAX_LINE:,} characters.")
     try:
@@ -119,7 +119,7 @@ def parse(line: Line) -> dict[str, Any]:
     return envelope
 
 
-def read_custom_id(envelope: dict[str, Any]) -> str:
+def _custom_id(envelope: dict[str, Any]) -> str:
     custom_id = envelope.get("custom_id")
     if not isinstance(custom_id, str) or not custom_id:
         found = "it has none" if custom_id is None else f"it is {describe(custom_id)}"
@@ -131,9 +131,7 @@ def read_custom_id(envelope: dict[str, Any]) -> str:
     return custom_id
 
 
-def read_body(line: Line, envelope: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
-    """Whether it is a chat, and its body as a clean line has it."""
-    _check_encoding(line.text or "")
+def _body(envelope: dict[str, Any]) -> Body:
     envelope = present(envelope)
     method, url, body = envelope.get("method", ""), envelope.get("url"), envelope.get("body")
     if not isinstance(method, str) or method.strip().upper() not in ("", "POST"):
@@ -145,7 +143,7 @@ def read_body(line: Line, envelope: dict[str, Any]) -> tuple[bool, dict[str, Any
     for key in envelope:
         if key not in KEYS:
             raise ValueError(f"{unsupported('key', key[:100], KEYS)} A request's settings go in its body.")
-    return url == CHAT_URL, plainly_spelled(body, is_chat=url == CHAT_URL)
+    return read_body(body, is_chat=url == CHAT_URL)
 
 
 def _check_encoding(text: str) -> None:
@@ -164,16 +162,15 @@ class Entry:
     in_format: bool = False
     """Whether it was meant as a batch request at all."""
     custom_id: str | None = None
-    model: object = None
 
 
 def read_entry(line: Line) -> Entry:
     in_format, custom_id = False, None
     try:
-        envelope = parse(line)
+        envelope = _envelope(line)
         in_format = not envelope.keys().isdisjoint(KEYS)
-        custom_id = read_custom_id(envelope)
-        is_chat, fields = read_body(line, envelope)
-        return Entry(read_fields(is_chat, fields), in_format, custom_id, fields.get("model"))
+        custom_id = _custom_id(envelope)
+        _check_encoding(line.text or "")
+        return Entry(_body(envelope), in_format, custom_id)
     except (ValueError, RecursionError) as error:
         return Entry(error.with_traceback(None), in_format, custom_id)  # its frames would keep the line alive

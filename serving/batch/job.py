@@ -185,8 +185,9 @@ def survey(source: InputFile, ledger: Ledger, model: str) -> Survey:
         if isinstance(fault, Exception):
             num_bad += 1
             first_fault = first_fault or f"Line {line.number}: {fault}"
-        if not other_model and entry.model not in (None, model):
-            other_model = f"Line {line.number} names the model {describe(entry.model)}. Every line runs on {model}."
+        named = None if isinstance(entry.content, Exception) else entry.content.model
+        if not other_model and named not in (None, model):
+            other_model = f"Line {line.number} names the model {describe(named)}. Every line runs on {model}."
         opens_array |= not num_lines and (line.text or "").startswith("[")
         ends_array = (line.text or "").endswith("]")
         any_in_format |= entry.in_format

@@ -1,40 +1,59 @@
 """The body of a chat or a completions request, checked as far as that needs no model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
 
 from hybridlm import SamplingParams, StructuredOutputsParams
-from hybridlm.engine import MAX_COMPLETIONS, boolean, describe, integer, unsupported
+from hybridlm.engine import MAX_COMPLETIONS, describe, integer, unsupported
+from serving.openai import spelling
 
-_SAMPLING = (
-    *("n", "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens"),
-    *("allowed_token_ids", "prompt_logprobs", "prompt_logprob_start"),
-)
-_TEMPLATE = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "cache_salt")
+type _Fields = Mapping[str, Callable[[str, Any], Any] | None]
+"""The fields of a body, each with the reader of its spellings, or None if it is taken as it is written."""
+
 _WITHOUT_EFFECT = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "priority", "request_id"),
 )
-_COMMON = (*_SAMPLING, *_WITHOUT_EFFECT, "logprobs", "response_format", "structured_outputs")
-_CHAT_FIELDS = (
-    *(*_COMMON, *_TEMPLATE, "messages", "max_completion_tokens", "top_logprobs"),
-    *("tools", "tool_choice", "parallel_tool_calls"),
+_COMMON: _Fields = MappingProxyType(
+    {
+        **dict.fromkeys(("n", "max_tokens", "min_tokens", "top_k", "seed", "best_of"), spelling.integer),
+        **dict.fromkeys(("prompt_logprobs", "prompt_logprob_start"), spelling.integer),
+        **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"), spelling.number),
+        **dict.fromkeys(("repetition_penalty", "length_penalty"), spelling.number),
+        **dict.fromkeys(("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"), spelling.boolean),
+        **dict.fromkeys(("stream", "echo", "use_beam_search"), spelling.boolean),
+        **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), spelling.token_ids),
+        "logit_bias": spelling.biases,
+        "structured_outputs": spelling.constraint,
+        **dict.fromkeys(("stop", "response_format", "cache_salt", "suffix", "modalities", "bad_words")),
+        **dict.fromkeys(_WITHOUT_EFFECT),
+    }
 )
-_COMPLETION_FIELDS = (*_COMMON, "prompt", "cache_salt")
+_COMPLETIONS: _Fields = MappingProxyType({**_COMMON, "prompt": spelling.prompts, "logprobs": spelling.integer})
+_CHAT: _Fields = MappingProxyType(
+    {
+        **_COMMON,
+        **dict.fromkeys(("max_completion_tokens", "top_logprobs"), spelling.integer),
+        **dict.fromkeys(("add_generation_prompt", "continue_final_message", "parallel_tool_calls"), spelling.boolean),
+        "messages": spelling.messages,
+        "logprobs": spelling.switch_for_logprobs,
+        "tools": spelling.tools,
+        "chat_template_kwargs": spelling.template_variables,
+        **dict.fromkeys(("tool_choice", "chat_template")),
+    }
+)
+# Either kind may leave these empty, as one table can hold both. `prompt` is not among them: any text is a prompt.
+_CELLS = frozenset(name for name, reader in _CHAT.items() if reader)
+_TEMPLATE = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "cache_salt")
 # Fields that we lack, each with the value that asks for nothing.
 _NEUTRAL: Mapping[str, object] = MappingProxyType(
     {
-        "stream": False,
-        "echo": False,
+        **dict.fromkeys(("stream", "echo", "use_beam_search"), False),
+        **dict.fromkeys(("best_of", "length_penalty"), 1),
         "suffix": "",
-        "best_of": 1,
         "modalities": ["text"],
-        "use_beam_search": False,
-        "length_penalty": 1,
         "bad_words": [],
     }
 )
@@ -43,8 +62,9 @@ _CONSTRAINTS = ("json", "json_object", "regex", "choice")
 
 @dataclass(frozen=True)
 class Chat:
+    model: object
     settings: dict[str, Any]
-    """The keywords of `SamplingParams` that the line sets. The defaults of the others depend on the model."""
+    """The keywords of `SamplingParams` that the body sets. The defaults of the others depend on the model."""
     messages: Any
     options: dict[str, Any]
     """Keywords of `RequestFactory.from_chat`."""
@@ -55,6 +75,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Completions:
+    model: object
     settings: dict[str, Any]
     prompts: list[dict[str, Any]]
 
@@ -79,38 +100,43 @@ class Reading:
         return cls(isinstance(body, Chat), body.settings.get("logprobs", 0), constrained, tools, parallel)
 
 
-def read_fields(is_chat: bool, fields: dict[str, Any]) -> Body:
-    known = _CHAT_FIELDS if is_chat else _COMPLETION_FIELDS
+def read_body(fields: Mapping[str, Any], *, is_chat: bool) -> Body:
+    """Raises ValueError with the first fault, which names its field."""
+    known, fields = _CHAT if is_chat else _COMPLETIONS, spelling.without_gaps(fields, _CELLS)
     for name, value in fields.items():
         if name == "reasoning_effort":
             raise ValueError("reasoning_effort is not supported. Set enable_thinking in chat_template_kwargs.")
-        if name not in known and (name not in _NEUTRAL or value != _NEUTRAL[name]):
-            raise unsupported("chat field" if is_chat else "completions field", name[:100], known)
+        if reader := known.get(name):
+            fields[name] = reader(name, value)
+        if name not in known or (name in _NEUTRAL and fields[name] != _NEUTRAL[name]):
+            raise unsupported("chat field" if is_chat else "completions field", name[:100], known.keys() - _NEUTRAL)
     if (required := "messages" if is_chat else "prompt") not in fields:
         raise ValueError(f"The body has no {required}.")
-    settings = {name: fields[name] for name in _SAMPLING if name in fields}
-    if (constraint := _constraint(fields)) is not None:
-        settings["structured_outputs"] = constraint
-    return _chat(fields, settings) if is_chat else _completions(fields, settings)
-
-
-def _chat(fields: dict[str, Any], settings: dict[str, Any]) -> Chat:
-    if "max_completion_tokens" in fields:
-        settings["max_tokens"] = integer("max_completion_tokens", fields["max_completion_tokens"], 1)
-    boolean("logprobs", with_logprobs := fields.get("logprobs", False))
-    top_logprobs = integer("top_logprobs", fields.get("top_logprobs", 0), 0)
-    if top_logprobs and not with_logprobs:
-        raise ValueError("top_logprobs needs logprobs to be true.")
-    if with_logprobs:
-        settings["logprobs"] = top_logprobs
-    params = _checked(settings)
-
+    settings = {name: value for name, value in fields.items() if name in SamplingParams.__dataclass_fields__}
+    settings |= {"structured_outputs": _constraint(fields)} | (_chat_settings(fields) if is_chat else {})
+    settings = spelling.present(settings)
+    # With no limit of tokens where the body has none, as the model's default may leave room for `min_tokens`.
+    keywords: dict[str, Any] = {"max_tokens": None, **settings}
+    params = SamplingParams(**keywords)
+    if not is_chat:
+        return Completions(fields.get("model"), settings, _prompts(fields, params.n))
     tools = _tools(fields)
     if tools and params.structured_outputs is not None:
         raise ValueError("tools cannot be called under response_format or structured_outputs. Leave one of them out.")
-    boolean("parallel_tool_calls", parallel := fields.get("parallel_tool_calls", True))
     options = {name: fields[name] for name in _TEMPLATE if name in fields}
-    return Chat(settings, fields["messages"], options, tools, parallel)
+    parallel = fields.get("parallel_tool_calls", True)
+    return Chat(fields.get("model"), settings, fields["messages"], options, tools, parallel)
+
+
+def _chat_settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those that a chat names in its own way."""
+    top_logprobs = integer("top_logprobs", fields.get("top_logprobs", 0), 0)
+    if top_logprobs and not fields.get("logprobs"):
+        raise ValueError("top_logprobs needs logprobs to be true.")
+    settings = {"logprobs": top_logprobs if fields.get("logprobs") else None}
+    if "max_completion_tokens" in fields:
+        settings["max_tokens"] = integer("max_completion_tokens", fields["max_completion_tokens"], 1)
+    return settings
 
 
 def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
@@ -130,35 +156,16 @@ def _tools(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return tools
 
 
-def _completions(fields: dict[str, Any], settings: dict[str, Any]) -> Completions:
-    if "logprobs" in fields:
-        settings["logprobs"] = fields["logprobs"]
-    params = _checked(settings)
-    prompt = fields["prompt"]
-    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-    if not all(isinstance(each, str | list) for each in prompts):
-        raise ValueError("prompt must be a string, a list of token ids, or a list of those.")
-    if len(prompts) * params.n > MAX_COMPLETIONS:
+def _prompts(fields: dict[str, Any], n: int) -> list[dict[str, Any]]:
+    prompts, salt = fields["prompt"], fields.get("cache_salt")
+    if len(prompts) * n > MAX_COMPLETIONS:
         raise ValueError(f"A line's prompts times n may be {MAX_COMPLETIONS} at most. Spread them over more lines.")
-    salt = fields.get("cache_salt")
-    return Completions(
-        settings,
-        [{"prompt" if isinstance(each, str) else "prompt_token_ids": each, "cache_salt": salt} for each in prompts],
-    )
-
-
-def _checked(settings: dict[str, Any]) -> SamplingParams:
-    """With no limit of tokens where the line has none, as the model's default may leave room for `min_tokens`."""
-    keywords: dict[str, Any] = {"max_tokens": None, **settings}
-    return SamplingParams(**keywords)
+    return [{"prompt" if isinstance(each, str) else "prompt_token_ids": each, "cache_salt": salt} for each in prompts]
 
 
 def _constraint(fields: dict[str, Any]) -> StructuredOutputsParams | None:
     from_format = _response_format(fields.get("response_format", {"type": "text"}))
     given = fields.get("structured_outputs", {})
-    if not isinstance(given, dict):
-        raise ValueError(f"structured_outputs must be a JSON object, not {describe(given)}.")
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
     for name in given:
         if name not in _CONSTRAINTS:
             raise unsupported("structured_outputs field", name[:100], _CONSTRAINTS)
