@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import Any
 
 from hybridlm import LLM, SamplingParams
-from serving.cli.images import content_with_images
 from serving.openai.reply import end_of_prompt, split_thinking
 
 
@@ -25,7 +24,8 @@ def run_chat(llm: LLM, params: SamplingParams, system_prompt: str | None, images
             return
         if not line.strip():
             continue
-        messages = [*history, {"role": "user", "content": content_with_images(line, images)}]
+        parts = [*({"type": "image", "image": path} for path in images), {"type": "text", "text": line}]
+        messages = [*history, {"role": "user", "content": parts if images else line}]
         try:
             history = [*messages, _answer(llm, messages, params, thinking)]
             images = []

@@ -3,8 +3,9 @@
 import os
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from hybridlm import LLM, SamplingParams
 from hybridlm.engine import Options, convert_model
@@ -12,10 +13,9 @@ from serving.batch import DEFAULT_WINDOW
 from serving.cli.chat import run_chat
 from serving.cli.demo import run_demo
 from serving.cli.flags import add_engine_flags, add_sampling_flags, engine_options, sampling_params
-from serving.cli.images import add_image_flag, check_files, prompt_with_images
 from serving.grpc.settings import Settings, add_server_flags
 
-_MODEL_HELP = "a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo"
+_IMAGE_PAD = "<|image_pad|>"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,23 +36,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="hybridlm", description="Run hybrid language models, computing shared prefixes once.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, run: Callable[[Namespace], int], help: str) -> ArgumentParser:
+        command = commands.add_parser(name, help=help)
+        command.set_defaults(run=run)
+        command.add_argument("model", metavar="MODEL", help="a hub id such as Qwen/Qwen3.5-0.8B, a folder, or demo")
+        return command
+
     demo = commands.add_parser("demo", help="ask the embedded model 20 questions, with sharing and without")
     demo.set_defaults(run=_demo, model="demo")
-    generate = commands.add_parser("generate", help="complete one or more prompts")
-    generate.set_defaults(run=_generate)
-    chat = commands.add_parser("chat", help="chat in the terminal")
-    chat.set_defaults(run=_chat)
-    for command in (generate, chat):
-        command.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-        add_sampling_flags(command)
+    generate = add_command("generate", _generate, "complete one or more prompts")
     generate.add_argument("prompts", metavar="PROMPT", nargs="+")
-    add_image_flag(generate, "an image for every prompt; repeatable")
-    add_image_flag(chat, "an image for the first message; repeatable")
+    chat = add_command("chat", _chat, "chat in the terminal")
+    for command, target in ((generate, "every prompt"), (chat, "the first message")):
+        add_sampling_flags(command)
+        help = f"an image for {target}; repeatable"
+        command.add_argument("--image", dest="images", action="append", default=[], metavar="FILE", help=help)
     chat.add_argument("--system-prompt", metavar="TEXT")
     chat.add_argument("--thinking", action=BooleanOptionalAction, default=False, help="let the model think first")
-    batch = commands.add_parser("run-batch", help="answer a file of requests in OpenAI's batch format")
-    batch.set_defaults(run=_run_batch)
-    batch.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    batch = add_command("run-batch", _run_batch, "answer a file of requests in OpenAI's batch format")
     batch.add_argument("-i", "--input-file", type=Path, required=True, metavar="IN.jsonl", help="one request a line")
     batch.add_argument(
         "-o", "--output-file", type=Path, required=True, metavar="OUT.jsonl", help="a new file, or this job's to resume"
@@ -67,14 +69,10 @@ def _parser() -> ArgumentParser:
     for command in (demo, generate, chat, batch):
         add_engine_flags(command)
         command.set_defaults(enforce_eager=True)  # one run needs few of the programs
-    serve = commands.add_parser("serve", help="serve the model over gRPC, and over OpenAI's API with --http-port")
-    serve.set_defaults(run=_serve)
-    serve.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    serve = add_command("serve", _serve, "serve the model over gRPC, and over OpenAI's API with --http-port")
     add_server_flags(serve)
     add_engine_flags(serve)
-    convert = commands.add_parser("convert", help="write the model as an Orbax checkpoint, for any parallel size")
-    convert.set_defaults(run=_convert)
-    convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    convert = add_command("convert", _convert, "write the weights in Orbax's format, for any parallel size")
     convert.add_argument("destination", metavar="DIR", help="a new folder")
     convert.add_argument(
         "--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8"
@@ -90,11 +88,19 @@ def _demo(arguments: Namespace) -> int:
 
 def _generate(arguments: Namespace) -> int:
     llm, params = _load(arguments)
-    prompts = [prompt_with_images(text, arguments.images) for text in arguments.prompts]
+    prompts = [_with_images(text, arguments.images) for text in arguments.prompts]
     results = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
     for result in results:
         print(result.outputs[0].text)
     return any(result.outputs[0].finish_reason == "error" for result in results)
+
+
+def _with_images(text: str, paths: list[str]) -> str | dict[str, Any]:
+    """The images go to the prompt's placeholders, or before its text if it has none."""
+    if not paths:
+        return text
+    placeholders = "" if _IMAGE_PAD in text else f"<|vision_start|>{_IMAGE_PAD}<|vision_end|>" * len(paths)
+    return {"prompt": placeholders + text, "multi_modal_data": {"image": paths}}
 
 
 def _chat(arguments: Namespace) -> int:
@@ -106,7 +112,9 @@ def _chat(arguments: Namespace) -> int:
 def _load(arguments: Namespace) -> tuple[LLM, SamplingParams]:
     """Bad flags are refused before the model is loaded, which may take minutes."""
     sampling_params(arguments)
-    check_files(arguments.images)
+    for path in arguments.images:
+        if not os.path.isfile(os.path.expanduser(path)):
+            raise ValueError(f"There is no file {path!r}. --image takes the path of an image file.")
     llm = LLM(**engine_options(arguments))
     # `get_default_sampling_params` cannot tell a temperature of 1 that the model asks for from none.
     return llm, sampling_params(arguments, llm._sampling_defaults)

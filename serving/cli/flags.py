@@ -30,16 +30,9 @@ def add_engine_flags(parser: ArgumentParser, only: Collection[str] | None = None
         rules = option.metadata
         if not rules or (only is not None and option.name not in only):
             continue
-        if rules["kind"] is bool:
-            group.add_argument(_flag(option.name), action=BooleanOptionalAction, default=SUPPRESS, help=rules["help"])
-        else:
-            group.add_argument(
-                _flag(option.name),
-                type=rules["kind"],
-                choices=rules.get("choices"),
-                default=SUPPRESS,
-                help=rules["help"],
-            )
+        valued = {"type": rules["kind"], "choices": rules.get("choices")}
+        form: dict[str, Any] = {"action": BooleanOptionalAction} if rules["kind"] is bool else valued
+        group.add_argument(_flag(option.name), default=SUPPRESS, help=rules["help"], **form)
 
 
 def engine_options(arguments: Namespace) -> dict[str, Any]:
