@@ -23,7 +23,7 @@ from hybridlm.inputs.images.prepared import PreparedImage
 from hybridlm.inputs.messages import prepare_message, take_images
 from hybridlm.inputs.prompt import check_cache_salt, read_fields, read_images, read_positions, read_token_ids
 from hybridlm.inputs.tokenizer import is_byte_level, token_bytes
-from hybridlm.inputs.validation import boolean, describe, integer, number, summarize, unsupported, utf8
+from hybridlm.inputs.validation import describe, integer, number, summarize, unsupported, utf8
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options

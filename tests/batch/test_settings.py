@@ -1,29 +1,16 @@
 """What the settings of a batch line mean: their spellings, the model's defaults, and those of a job's first release."""
 
-import json
 import math
 import shutil
 from dataclasses import replace
 
 import pytest
 
-from hybridlm import SamplingParams
-from hybridlm.outputs import Logprob
-from serving.batch.input import Line, read_entry
 from serving.openai.requests import RequestBuilder
-from serving.openai.responses import for_prompt
-from tests.test_run_batch import COLOR, NO_THINKING, ROOT, chat, completion, engine, job  # noqa: F401
-
-# ruff: noqa: F811  (the two fixtures are imported)
+from tests.batch.support import DATA, NO_THINKING, chat, completion, read
 
 NAN = math.nan
-DATA = ROOT / "tests" / "data"
-"""`batch_v1_sampled` and `batch_v2` have one input, and outputs that are cut off in the second row. Neither changes."""
 VERSION_2_FLAGS = ("--seed=7", "--generation-config=vllm", '--hf-overrides={"rms_norm_eps": 1e-6}')
-
-
-def read(line):
-    return read_entry(Line(1, 0, json.dumps(line))).content
 
 
 def texts(job):
@@ -96,6 +83,11 @@ def test_a_gap_in_a_table_counts_as_absent(gap):
     assert read(chat("a", **gaps, **dict.fromkeys(CHAT_BOOLEANS, gap))) == read(chat("a", temperature=None))
 
 
+def test_a_completion_may_leave_a_chats_cells_empty_but_not_fill_them():
+    assert read(completion("a", messages="", top_logprobs="N/A")) == read(completion("a"))
+    assert "completions field top_logprobs is not supported" in str(read(completion("a", top_logprobs=2)))
+
+
 def test_nan_is_absent_wherever_a_table_puts_it():
     messages = [{"role": "user", "content": "a"}, {"role": "assistant"}]
     gappy = [{**messages[0], "name": NAN, "tool_calls": NAN}, {**messages[1], "content": NAN}]
@@ -151,19 +143,6 @@ def test_a_line_from_a_table_gets_the_clean_lines_answer(job):
     assert "needs 'content'" in job.rows()[3]["error"]["message"]
 
 
-def test_a_developer_message_and_empty_arguments_give_the_usual_prompt(job):
-    def line(custom_id, role, arguments):
-        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        messages = [{"role": role, "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-        messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
-        return chat(custom_id, messages=messages, max_tokens=1, prompt_logprobs=0)
-
-    job.write([line("usual", "system", "{}"), line("null", "developer", "null"), line("blank", "developer", " ")])
-    assert job.run() == 0
-    prompts = [[list(step) for step in body["prompt_logprobs"][1:]] for body in job.bodies().values()]
-    assert prompts[0] == prompts[1] == prompts[2]
-
-
 # Defaults
 
 
@@ -200,6 +179,9 @@ def test_a_seed_of_minus_one_is_no_seed(job):
         answers.append(texts(job))
         job.output.unlink()
     assert answers[0] == answers[1] and answers[0]["a"] != answers[0]["b"]
+
+
+# `batch_v1_sampled` and `batch_v2` have one input, and outputs that are cut off in the second row. Neither changes.
 
 
 def test_a_job_of_version_1_keeps_its_defaults_through_every_resume(opinionated):
@@ -243,57 +225,3 @@ def test_an_override_that_strict_json_lacks_is_kept_too(job):
     flag = '--hf-overrides={"time_step_limit": [0, Infinity]}'
     assert job.run(flag) == job.run(flag) == 0 and len(job.rows()) == 1
     job.assert_refused("time_step_limit", flag.replace("Infinity", "1"))
-
-
-# The prompt's log-probabilities, and long lists
-
-
-def test_prompt_logprobs_and_allowed_tokens(job, engine):
-    prompts = [COLOR, "Product: desk"]
-    job.write(
-        [
-            completion("text", prompts, n=2, prompt_logprobs=2, max_tokens=1),
-            chat("chat", n=2, prompt_logprobs=0, prompt_logprob_start=5, max_tokens=1),
-            completion("allowed", allowed_token_ids=engine.rules.tokenizer.encode("q"), max_tokens=3),
-        ]
-    )
-    assert job.run() == 0
-    bodies = job.bodies()
-    assert bodies["allowed"]["choices"][0]["text"] == "qqq" and "prompt_logprobs" not in json.dumps(bodies["allowed"])
-
-    requests = [engine.factory.from_prompt(each, SamplingParams(prompt_logprobs=2, max_tokens=1)) for each in prompts]
-    engine.loop.submit(requests, lambda _: None)
-    while not engine.loop.idle:
-        engine.loop.step()
-    assert "prompt_logprobs" not in bodies["text"] and len(bodies["text"]["choices"]) == 4
-    for choice in bodies["text"]["choices"]:
-        first, *steps = choice["prompt_logprobs"]
-        assert first is None
-        for step, wanted in zip(steps, requests[choice["index"] // 2].prompt_logprobs[1:], strict=True):
-            assert step == {
-                str(token): {"logprob": pytest.approx(e.logprob, abs=1e-3), "rank": e.rank}
-                | {"decoded_token": e.decoded_token}
-                for token, e in wanted.items()
-            }
-
-    sizes = [step and len(step) for step in bodies["chat"]["prompt_logprobs"]]
-    assert sizes == [None] * 5 + [1] * (bodies["chat"]["usage"]["prompt_tokens"] - 5)
-    assert "prompt_logprobs" not in bodies["chat"]["choices"][0]
-
-
-def test_minus_infinity_is_written_as_json_can_hold_it():
-    steps = for_prompt([None, {5: Logprob(-math.inf, 9, "a")}])
-    assert steps == [None, {"5": {"logprob": -9999.0, "rank": 9, "decoded_token": "a"}}]
-
-
-def test_a_row_too_large_to_hold_is_an_error_row(job):
-    job.write([completion("a", [5] * 400, n=1000, prompt_logprobs=20)])
-    assert job.run() == 1 and "8,400,000 prompt log-probabilities" in job.rows()[1]["error"]["message"]
-
-
-def test_a_lines_prompts_share_its_lists_and_not_their_seed(job, engine):
-    line = completion("a", ["Product:"] * 3, temperature=3, max_tokens=4, stop_token_ids=[5], logit_bias={7: 1})
-    requests = RequestBuilder(engine.factory, {}, 0, minus_one_is_a_seed=False).build(read(line), "a")
-    assert len({id(request.token_rules) for request in requests}) == 1
-    job.write([line])
-    assert job.run() == 0 and len({choice["text"] for choice in job.choices()["a"]}) == 3

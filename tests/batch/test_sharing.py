@@ -1,0 +1,75 @@
+"""The order in which lines reach the engine, and how many of them it holds."""
+
+import pytest
+
+from benchmarks.batch import distinct_tokens, shuffled_prompts, write_input
+from hybridlm import SamplingParams
+from serving.batch.feeder import Feeder, Task
+from serving.batch.ledger import prefix_key
+from serving.openai.body import read_body
+from tests.batch.support import EXAMPLE, MARKER, sampled
+from tests.photos import image_part
+
+
+def test_a_shuffled_file_prefills_little_more_than_its_distinct_tokens(job, engine, monkeypatch):
+    """The engine is shown only a few lines at a time, as with long prompts, so the order has to be the window's."""
+    monkeypatch.setattr("serving.batch.feeder.MAX_WAITING", 32)
+    prompts = shuffled_prompts(20)
+    write_input(job.input, prompts, max_tokens=1)
+    before = engine.loop.stats().prefill_tokens
+    assert job.run() == 0
+    computed = engine.loop.stats().prefill_tokens - before
+    assert computed <= 1.05 * distinct_tokens(map(engine.rules.tokenizer.encode, prompts))
+    usages = [body["usage"] for body in job.bodies().values()]
+    saved = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert len(usages) == 200 and computed + saved == sum(usage["prompt_tokens"] for usage in usages)
+    assert f"{computed:,} prompt tokens computed, {saved:,} saved" in job.out and "200/200" in job.err
+
+
+def test_the_order_follows_the_prompt_and_not_its_spelling():
+    def key(content, **fields):
+        return prefix_key(
+            read_body({"messages": [{"content": content, "role": "user"}], **fields}, is_chat=True), MARKER
+        )
+
+    assert key("ab", seed=1) == key(f"a{MARKER}b") == key([{"type": "text", "text": "a"}, {"text": "b"}])
+    assert key("abc").startswith(key("ab"))
+    assert not key("abc", cache_salt="x").startswith(key("a")) and key("a", tools=[EXAMPLE["tool"]]) != key("a")
+    first, second = (key([image_part("data:," + "x" * 10_000 + end), "a"]) for end in "12")
+    assert first != second and len(first) < 100
+
+
+def test_the_batch_stays_full_where_a_window_ends(job, engine):
+    job.write(sampled(32))
+    steps = []
+    for window in (3, 32):
+        before = engine.loop.stats().steps
+        assert job.run(f"--window={window}") == 0
+        steps.append(engine.loop.stats().steps - before)
+        job.output.unlink()
+    assert steps[0] == steps[1]
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "num_images", "expected"), [(10, 0, 2048), (100_000, 0, 38), (10, 1, 2048), (10, 5000, 8)]
+)
+def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, expected):
+    class Stub:
+        def __init__(self, **attributes):
+            vars(self).update(attributes)
+
+    def first_step():
+        raise InterruptedError
+
+    images = [Stub(patches=Stub(nbytes=50 << 20)) for _ in range(num_images)]
+    prompts = (
+        Stub(token_ids=range(num_tokens), images=[(0, images[index % num_images])] if images else [])
+        for index in range(5000)
+    )
+    params, queued = SamplingParams(), []
+    loop = Stub(
+        scheduler=Stub(num_running=0), submit=lambda new, *_, **__: queued.extend(new), step=first_step, abort=len
+    )
+    with pytest.raises(InterruptedError):
+        next(Feeder(loop).run(Task(1, "a", None, [Stub(params=params, prompt=prompt)]) for prompt in prompts))
+    assert len(queued) == expected
