@@ -1,10 +1,10 @@
 import pytest
 
-from hybridlm import LLM
+from tests.demo import demo_llm
 
 pytest.register_assert_rewrite("tests.server.support")
 
-from tests.server.support import LIMITS, Server, until  # noqa: E402
+from tests.server.support import Server, until  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +40,7 @@ def launch(tmp_path_factory):
         server.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def llm():
     """The same model in this process, for the right answers."""
-    return LLM("demo", enforce_eager=True, **LIMITS)
+    return demo_llm()

@@ -1,6 +1,5 @@
 """Real server processes on loopback."""
 
-import json
 import re
 import signal
 import subprocess
@@ -18,14 +17,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from hybridlm import SamplingParams
-from hybridlm.loading.model_files import DEMO_FOLDER
 from serving.client import Client
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
+from tests.demo import EXAMPLE, LIMIT_FLAGS
 
-EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
 LISTING, QUESTIONS, ANSWERS = EXAMPLE["listing"], EXAMPLE["questions"], EXAMPLE["answers"]
-MARKER = "<|mamba_checkpoint|>"
 GREEDY = SamplingParams(temperature=0, max_tokens=16)
 COLOR_SCHEMA = {
     "type": "object",
@@ -33,9 +30,6 @@ COLOR_SCHEMA = {
     "required": ["color"],
     "additionalProperties": False,
 }
-# The same in every engine here, so that they share compiled programs.
-LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "kv_cache_tokens": 16384, "num_snapshot_slots": 64}
-LIMIT_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
 PATIENCE = 120
 
 

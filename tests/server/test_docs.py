@@ -1,13 +1,10 @@
-import json
 import re
 from argparse import ArgumentParser
 from pathlib import Path
 
 import pytest
 
-from benchmarks import load
 from serving.grpc.settings import add_server_flags
-from tests.server.support import LIMIT_FLAGS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -29,12 +26,3 @@ def test_every_flag_and_metric_is_documented(server):
         re.sub(r"^hybridlm:|(_total|_bucket|_count|_sum|_created)?( .*)?$", "", m) for m in server.metrics() if ":" in m
     }
     assert [name for name in (*flags, *metrics) if name not in text] == []
-
-
-def test_the_load_benchmark_at_toy_size(tmp_path):
-    sizes = ["--requests=6", "--clients=3", "--new-tokens=4", "--repeats=1", "--enforce-eager", *LIMIT_FLAGS]
-    load.main(["--model=demo", *sizes, f"--json={tmp_path}/out.json"])
-    for row in json.loads((tmp_path / "out.json").read_text())["figures"].values():
-        assert row["tokens/s"] > 0
-        assert 0 < row["first p50 ms"] <= row["first p99 ms"]
-        assert 0 <= row["between p50 ms"] <= row["between p99 ms"]

@@ -10,18 +10,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from hybridlm import SamplingParams, StructuredOutputsParams
 from hybridlm.outputs import Stats
 from serving.proto import hybridlm_pb2 as pb
-from tests.server.support import (
-    ANSWERS,
-    COLOR_SCHEMA,
-    EXAMPLE,
-    GREEDY,
-    LISTING,
-    MARKER,
-    QUESTIONS,
-    long_request,
-    status,
-    until,
-)
+from tests.demo import EXAMPLE, MARKER
+from tests.server.support import ANSWERS, COLOR_SCHEMA, GREEDY, LISTING, QUESTIONS, long_request, status, until
 
 USER = {"role": "user", "content": LISTING + "What is the color?"}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}

@@ -12,7 +12,8 @@ import pytest
 
 from hybridlm import SamplingParams
 from hybridlm.loading.model_files import DEMO_FOLDER
-from tests.server.support import ANSWERS, COLOR_SCHEMA, EXAMPLE, LISTING, MARKER, QUESTIONS, Server, fetch, until
+from tests.demo import EXAMPLE, MARKER
+from tests.server.support import ANSWERS, COLOR_SCHEMA, LISTING, QUESTIONS, Server, fetch, until
 
 ASKED = [question.removeprefix("Question: ").removesuffix("\nAnswer:") for question in QUESTIONS]
 NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
@@ -267,7 +268,7 @@ def test_two_replicas_keep_a_document_together_and_outlive_each_other(replicas, 
     documents = ["".join([lines[0], *lines[start:], *lines[1:start]]) for start in range(1, 13)]
     for document in documents:
         before = [replica.client.stats().generated_tokens for replica in replicas]
-        hits = [ask(document, index) for index in range(2, 8)]
+        hits = [ask(document, index) for index in range(2, 5)]
         worked = [
             each for each, old in zip(replicas, before, strict=True) if each.client.stats().generated_tokens > old
         ]

@@ -12,6 +12,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from hybridlm import SamplingParams
 from serving.proto import hybridlm_pb2 as pb
+from tests.demo import MARKER
 from tests.inputs.support import transformers_pixels
 from tests.photos import (
     SLOT,
@@ -23,7 +24,7 @@ from tests.photos import (
     recorded_chat,
     recorded_image_prompts,
 )
-from tests.server.support import MARKER, Server, status
+from tests.server.support import Server, status
 from tests.vision_model import IMAGE_PAD, IMAGE_TEXT, write_vision_model
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_images.npz")

@@ -15,7 +15,8 @@ from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 from serving.cli import main
 from serving.client import Client
 from serving.proto import hybridlm_pb2 as pb
-from tests.server.support import GREEDY, LISTING, MARKER, QUESTIONS, long_request, status, until
+from tests.demo import MARKER
+from tests.server.support import GREEDY, LISTING, QUESTIONS, long_request, status, until
 
 HEALTH_CHECK = vllm_engine_pb2.HealthCheckRequest()
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.proto import hybridlm_pb2 as pb
-from tests.server.support import EXAMPLE, GREEDY, LISTING, MARKER, QUESTIONS, long_request, status, until
+from tests.demo import EXAMPLE, MARKER
+from tests.server.support import GREEDY, LISTING, QUESTIONS, long_request, status, until
 
 PROMPT = LISTING + QUESTIONS[2]
 CHAT = [{"role": "user", "content": LISTING + "What is the color?"}]

@@ -7,7 +7,8 @@ import psutil
 
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
-from tests.server.support import ANSWERS, LISTING, MARKER, QUESTIONS
+from tests.demo import MARKER
+from tests.server.support import ANSWERS, LISTING, QUESTIONS
 
 STREAMS, REQUESTS, ROUNDS = 200, 5000, 5
 

@@ -11,7 +11,8 @@ from smg_grpc_proto.generated import common_pb2
 from hybridlm import SamplingParams, StructuredOutputsParams
 from serving.grpc.gateway_tokenizer import corrected_template
 from serving.grpc.open_thought import OpenThought, render_question
-from tests.server.support import COLOR_SCHEMA, LISTING, MARKER, QUESTIONS, status
+from tests.demo import MARKER
+from tests.server.support import COLOR_SCHEMA, LISTING, QUESTIONS, status
 
 PROMPT = LISTING + QUESTIONS[2]
 

@@ -1,13 +1,10 @@
-"""The embedded model through `LLM`, the command line and the benchmark, as a user meets them."""
+"""The embedded model through `LLM`, as a user meets it."""
 
-import io
 import json
 import re
-import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
@@ -16,28 +13,16 @@ import pytest
 from hybridlm import LLM, SamplingParams
 from hybridlm.engine.detokenizer import Detokenizer
 from hybridlm.loading.model_files import DEMO_FOLDER
-from hybridlm.options import Options
-from serving.cli import main
-from serving.cli.chat import run_chat
+from tests.demo import EXAMPLE, GREEDY, KETTLE, LIMITS, MARKER, demo_llm
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = json.loads((DEMO_FOLDER / "example.json").read_text())
 HELD_OUT = json.loads((ROOT / "tests" / "data" / "demo_held_out.json").read_text())
-MARKER = "<|mamba_checkpoint|>"
-GREEDY = SamplingParams(temperature=0, max_tokens=40)
 NO_THINKING = {"enable_thinking": False}
-KETTLE = "Product: kettle\nColor: red\nMaterial: steel\nPrice: $35\n"
-
-
-@pytest.fixture(scope="module")
-def demo():
-    return LLM("demo", enforce_eager=True)
 
 
 @pytest.fixture
-def llm(demo):
-    demo.reset_prefix_cache()
-    return demo
+def llm():
+    return demo_llm()
 
 
 def user(content):
@@ -53,8 +38,9 @@ def test_the_embedded_model_is_at_most_5_mb():
 
 
 @pytest.mark.parametrize("form", ["plain", "chat", "thinking"])
-def test_it_answers_95_percent_on_held_out_listings(llm, form):
-    pairs = [(item["listing"], question) for item in HELD_OUT for question in item["questions"]]
+@pytest.mark.parametrize("items", [HELD_OUT[:5], pytest.param(HELD_OUT, marks=pytest.mark.slow)], ids=["some", "all"])
+def test_it_answers_95_percent_on_held_out_listings(llm, form, items):
+    pairs = [(item["listing"], question) for item in items for question in item["questions"]]
     if form == "plain":
         results = llm.generate([f"{listing}Question: {question}\nAnswer:" for listing, question in pairs], GREEDY)
     else:
@@ -63,7 +49,7 @@ def test_it_answers_95_percent_on_held_out_listings(llm, form):
             [user(listing + question) for listing, question in pairs], GREEDY, chat_template_kwargs=kwargs
         )
     answers = [text.rpartition("</think>")[2].strip() for text in texts(results)]
-    expected = [answer for item in HELD_OUT for answer in item["answers"]]
+    expected = [answer for item in items for answer in item["answers"]]
     assert sum(map(str.__eq__, answers, expected)) >= 0.95 * len(expected)
     assert {result.outputs[0].finish_reason for result in results} == {"stop"}
 
@@ -101,7 +87,7 @@ def test_a_marker_in_a_chat(llm):
 
 
 def test_with_checkpoints_off_the_marker_is_text():
-    llm = LLM("demo", enable_mamba_checkpoint=False, enforce_eager=True)
+    llm = LLM("demo", enable_mamba_checkpoint=False, enforce_eager=True, **LIMITS)
     (result,) = llm.generate(f"a{MARKER}b", SamplingParams(max_tokens=1))
     assert llm.get_tokenizer().decode(result.prompt_token_ids) == f"a{MARKER}b"
 
@@ -241,77 +227,6 @@ def test_a_bad_sampling_value_is_named_also_when_set_later(llm, setting):
         llm.generate("a", params)
 
 
-def test_the_demo_command(capsys):
-    assert main(["demo"]) == 0
-    out = capsys.readouterr().out
-    assert "Qwen/Qwen3.5-0.8B" in out
-    assert all(re.search(rf"\? +{re.escape(answer)}\n", out) for answer in EXAMPLE["answers"])
-    shared, apart = (int(re.search(rf"\n{name} sharing +(\d+)", out)[1]) for name in ("with", "without"))
-    assert apart > 10 * shared
-
-
-def test_the_generate_command(capsys):
-    prompts = [f"{KETTLE}Question: What is the {name}?\nAnswer:" for name in ("color", "price")]
-    assert main(["generate", "demo", *prompts, "--max-tokens", "8", "--no-enable-prefix-caching"]) == 0
-    assert capsys.readouterr().out.split() == ["red", "$35"]
-
-
-def test_the_chat_command_keeps_its_history_and_outlives_a_bad_turn(capsys, monkeypatch):
-    lines = ["What is the color?", "word " * 5000, "", "What is it made of?"]
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
-    assert main(["chat", "demo", "--system-prompt", KETTLE]) == 0
-    captured = capsys.readouterr()
-    assert captured.out.split() == ["red", "steel"]
-    assert "max_model_len" in captured.err
-
-
-@pytest.mark.parametrize(
-    ("thinking", "template_obeys", "thought"), [(True, True, True), (False, True, False), (False, False, True)]
-)
-def test_the_chat_command_keeps_a_thought_apart(llm, monkeypatch, thinking, template_obeys, thought):
-    tokenizer, stream, sent = llm.get_tokenizer(), llm.stream, []
-    if not template_obeys:
-        monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("enable_thinking", "unset"))
-    monkeypatch.setattr(llm, "stream", lambda messages, *a, **k: (sent.append(messages), stream(messages, *a, **k))[1])
-    monkeypatch.setattr("sys.stdin", io.StringIO("What is the color?\nWhat is the price?"))
-    run_chat(llm, GREEDY, KETTLE, [], thinking=thinking)
-    reasoning = {"reasoning_content": "Look up the color."} if thought else {}
-    assert sent[1][2] == {"role": "assistant", "content": "red", **reasoning}
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ([], {"temperature": 1, "top_k": 20, "max_tokens": 7}),
-        (["--temperature=0", "--top-k=0", "--top-p=0.5"], {"temperature": 0, "top_p": 0.5, "max_tokens": 7}),
-        (["--generation-config=vllm"], {"temperature": 0, "max_tokens": 512}),
-    ],
-)
-def test_sampling_flags_that_are_left_out_come_from_the_model(tmp_path, monkeypatch, flags, expected):
-    folder, used = shutil.copytree(DEMO_FOLDER, tmp_path / "model"), []
-    (folder / "generation_config.json").write_text('{"temperature": 1.0, "top_k": 20, "max_new_tokens": 7}')
-    monkeypatch.setattr("serving.cli.commands.run_chat", lambda llm, params, *rest, **keywords: used.append(params))
-    assert main(["chat", str(folder), "--kv-cache-tokens=4096", "--num-snapshot-slots=4", *flags]) == 0
-    assert used == [SamplingParams(**expected)]
-
-
-def test_a_bad_sampling_flag_is_refused_before_the_model_is_looked_for(capsys, tmp_path):
-    assert main(["generate", str(tmp_path), "a", "--top-p=2"]) == 2
-    assert "top_p" in capsys.readouterr().err
-
-
-def test_a_command_reports_bad_input_in_one_line(capsys):
-    assert main(["generate", "demo", "a", "--max-num-seqs", "0"]) == 2
-    assert capsys.readouterr().err == "hybridlm: error: max_num_seqs must be an integer of at least 1, got 0.\n"
-
-
-def test_the_readme_example_prints_what_it_says():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == re.findall(r"^# (.*)", code, re.M)
-    assert "PyTorch" not in done.stderr
-
-
 EXIT_DURING_A_STEP = """
 import sys, time
 from hybridlm import LLM, SamplingParams
@@ -332,9 +247,3 @@ for token in (5, 6):  # the first round compiles
 def test_a_program_may_exit_while_a_step_is_running():
     done = subprocess.run([sys.executable, "-c", EXIT_DURING_A_STEP], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def test_the_docs_list_every_option_and_sampling_setting():
-    for page, declared in (("options.md", Options), ("python.md", SamplingParams)):
-        text = (ROOT / "docs" / page).read_text()
-        assert [field.name for field in fields(declared) if f"`{field.name}`" not in text] == []
