@@ -1,24 +1,76 @@
-"""The CPU benchmarks at toy size. They check outputs and counts, never a time."""
+"""The CPU benchmarks at toy size. Their clock counts the engines' work, so every figure is known beforehand."""
 
 import json
+import os
+from dataclasses import replace
+from functools import cache
+from itertools import count
 from types import SimpleNamespace
 
 import jax
 import pytest
 
-from benchmarks import buckets, common, decode, fan_out, host, prefill, roofline, scaling, startup
+from benchmarks import buckets, common, decode, fan_out, host, load, prefill, roofline, scaling, startup
 from benchmarks.peers.peer import Group
 from benchmarks.race import Referee
 from benchmarks.shapes import write_config
 from benchmarks.work import attention_operations, decode_bytes, prefill_operations
-from hybridlm.loading.model_files import ModelFiles
+from hybridlm import LLM
+from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
 from hybridlm.models.decoder import Decoder
+from tests.demo import LIMIT_FLAGS, LIMITS, demo_llm
 
-SMALL_STEPS = "--max-num-batched-tokens=64"  # one bucket, so that little is compiled
+TOKEN_MS, STEP_MS = 1, 10
+"""What the clock charges for a prompt token that is computed, and for a step."""
+READING_SECONDS = 1e-9
+"""It also moves on at each reading, so that no interval is empty."""
+FLAGS = {
+    fan_out: ("--listing-tokens=50", "--questions=3", "--new-tokens=4", "--enforce-eager", *LIMIT_FLAGS),
+    roofline: ("--prompt-tokens=64", "--decode-steps=2", "--probe-size=16", *LIMIT_FLAGS),
+    prefill: ("--short=64", "--long=128", "--every=32", "--pairs=2", *LIMIT_FLAGS),
+    buckets: ("--sizes", "64", "32", *LIMIT_FLAGS),
+}
+
+
+def about(value):
+    return pytest.approx(value, rel=1e-4, abs=1e-6)
+
+
+def demo_decoder():
+    return Decoder(ModelFiles(DEMO_FOLDER, None).config, "float32")
+
+
+@pytest.fixture(scope="module")
+def open_llm():
+    """One engine for each set of options."""
+    opened = cache(LLM)
+    return lambda **given: (
+        demo_llm() if given == {"model": "demo", "enforce_eager": True, **LIMITS} else opened(**given)
+    )
 
 
 @pytest.fixture
-def run(tmp_path):
+def engines(open_llm, monkeypatch):
+    """Those that a benchmark has opened."""
+    engines, readings = [], count()
+
+    def record(**options):
+        engines.append(open_llm(**options))
+        return engines[-1]
+
+    def now():
+        ms = sum(TOKEN_MS * stats.prefill_tokens + STEP_MS * stats.steps for stats in map(LLM.stats, engines))
+        return ms / 1000 + READING_SECONDS * next(readings)
+
+    for module in ("common", "work", "fan_out"):
+        monkeypatch.setattr(f"benchmarks.{module}.LLM", record)
+    for module in ("timing", "race"):
+        monkeypatch.setattr(f"benchmarks.{module}.time", SimpleNamespace(perf_counter=now))
+    return engines
+
+
+@pytest.fixture
+def run(tmp_path, engines):
     def run(benchmark, *flags):
         benchmark.main(["--model=demo", "--repeats=1", f"--json={tmp_path}/out.json", *flags])
         report = json.loads((tmp_path / "out.json").read_text())
@@ -28,14 +80,43 @@ def run(tmp_path):
     return run
 
 
-FAN_OUT = ("--listing-tokens=50", "--questions=3", "--enforce-eager", SMALL_STEPS)
+@pytest.mark.parametrize(
+    ("benchmark", "flags"),
+    [
+        (fan_out, ()),
+        (roofline, ()),
+        (buckets, ()),
+        (prefill, ["--measures=checkpoints"]),
+        (prefill, ["--measures=length"]),
+    ],
+    ids=["fan_out", "roofline", "buckets", "checkpoints", "length"],
+)
+def test_an_engine_whose_answers_drift_gets_no_report(run, tmp_path, monkeypatch, benchmark, flags):
+    generate, calls = LLM.generate, count()
+
+    def drifting(*arguments, **keywords):
+        results, error = generate(*arguments, **keywords), 0.002 * next(calls)
+        for entry in (entry for result in results for entry in result.outputs[0].logprobs):
+            entry.update({token: replace(each, logprob=each.logprob - error) for token, each in entry.items()})
+        return results
+
+    monkeypatch.setattr(LLM, "generate", drifting)
+    with pytest.raises(SystemExit, match="disagree"):
+        run(benchmark, *FLAGS[benchmark], *flags)
+    assert not (tmp_path / "out.json").exists()
 
 
-def test_fan_out(run):
-    figures = run(fan_out, *FAN_OUT, "--repeats=2", "--slow-repeats=1")
-    assert [len(figure["runs"]) for figure in figures.values()] == [2, 1]
-    assert figures["with sharing"]["prefill_tokens"] <= 2 * (50 + 3 * 24)
-    assert figures["without sharing"]["prefill_tokens"] == 2 * 3 * (50 + 24)
+def test_fan_out_times_whole_cold_runs(run):
+    figures = run(fan_out, *FLAGS[fan_out], "--repeats=2", "--slow-repeats=1")
+    assert {name: (each["prefill_tokens"], len(each["runs"])) for name, each in figures.items()} == {
+        "with sharing": (2 * (50 + 3 * 24), 2),
+        "without sharing": (2 * 3 * (50 + 24), 1),
+    }
+    for figure in figures.values():
+        assert figure["runs"] == about([figure["seconds"]] * len(figure["runs"]))
+        steps = (1000 * figure["seconds"] - TOKEN_MS * figure["prefill_tokens"]) / STEP_MS
+        assert 3 + figure["prefill_tokens"] // 64 <= steps == about(round(steps))
+        assert figure["largest_difference"] <= 1e-3
 
 
 @pytest.mark.parametrize(
@@ -50,7 +131,7 @@ def test_a_peer_that_disagrees_or_fails_is_not_timed(run, tmp_path, program, mes
     peer.write_text(f"#!/bin/sh\n{program}\n")
     peer.chmod(0o755)
     with pytest.raises(SystemExit, match=message):
-        run(fan_out, *FAN_OUT, f"--transformers={peer}")
+        run(fan_out, *FLAGS[fan_out], f"--transformers={peer}")
     assert not (tmp_path / "out.json").exists()
 
 
@@ -79,41 +160,98 @@ def test_answers_are_compared_up_to_a_tie():
 
 
 @pytest.mark.slow
-def test_decode(run):
-    assert min(run(decode, "--batches=2", "--max-num-batched-tokens=4")["2"].values()) > 0
+def test_decode_times_single_steps_with_replay_and_without(run):
+    figures = run(decode, "--batches=2", "--max-num-batched-tokens=4")
+    assert figures == {"2": about({"plain_ms": STEP_MS, "replay_ms": STEP_MS})}
 
 
-def test_roofline(run):
-    figures = run(roofline, "--prompt-tokens=64", "--decode-steps=2", "--probe-size=16", SMALL_STEPS)
-    for kind in ("prefill", "decode"):
-        assert figures[kind]["share"] == pytest.approx(figures[kind]["rate"] / max(figures[kind]["probes"].values()))
+def test_roofline_divides_the_work_of_a_cold_prefill_and_of_one_step_by_their_time(run):
+    figures, model = run(roofline, *FLAGS[roofline]), demo_decoder()
+    for kind, work, ms, probes in [
+        ("prefill", prefill_operations(model, 64), 64 * TOKEN_MS + STEP_MS, 4),
+        ("decode", decode_bytes(model), STEP_MS, 3),
+    ]:
+        figure = figures[kind]
+        assert (figure["ms"], figure["rate"], len(figure["probes"])) == (about(ms), about(work / ms / 1e6), probes)
+        assert figure["share"] * max(figure["probes"].values()) == about(figure["rate"])
+    # Four calls between two readings: each is a product of square matrices, or reads 64 of them.
+    probes = figures["prefill"]["probes"]["16 x 16 x 16, ti,oi->to"], figures["decode"]["probes"]["sum"]
+    assert probes == pytest.approx([4 * work / READING_SECONDS / 1e9 for work in (2 * 16**3, 64 * 16**2 * 4)], rel=1e-3)
 
 
-def test_prefill(run):
-    figures = run(prefill, "--short=64", "--long=128", "--every=32", "--pairs=2", SMALL_STEPS)
-    assert figures["checkpoints"]["count"] == 2
-    assert figures["length"]["tokens"].keys() == {"64", "128"}
+def test_prefill_times_cold_prompts_and_its_checkpoints_add_no_step(run):
+    figures, model, one_step = run(prefill, *FLAGS[prefill]), demo_decoder(), 64 * TOKEN_MS + STEP_MS
+    marked = figures["checkpoints"]
+    assert marked["seconds"] == [about({"plain": one_step / 1000, "marked": one_step / 1000})] * 2
+    assert [next(iter(pair)) for pair in marked["seconds"]] == ["marked", "plain"]
+    assert (marked["count"], marked["added"]) == (2, about(0))
+
+    per_token = {n: (prefill_operations(model, n) + attention_operations(model, n)) / n for n in (64, 128)}
+    assert figures["length"]["tokens"] == {
+        str(n): about({"ms_per_token": one_step / 64, "gflop_per_token": each / 1e9}) for n, each in per_token.items()
+    }
+    assert figures["length"]["excess"] == about(per_token[64] / per_token[128] - 1)
 
 
-def test_buckets(run):
-    assert run(buckets, "--sizes", "64", "32")["ms"].keys() == {"32", "64"}
+def test_buckets_finds_the_cost_of_a_token_and_of_a_step(run):
+    assert run(buckets, *FLAGS[buckets]) == {
+        "ms": about({str(size): size * TOKEN_MS + STEP_MS for size in (32, 64)}),
+        "ms_per_token": about(TOKEN_MS),
+        "ms_per_step": about(STEP_MS),
+    }
 
 
 @pytest.mark.slow
-def test_scaling(run):
-    figures = run(scaling, "--tokens=256", "--prefixes=2", "--batch=2", "--prompt-tokens=20", SMALL_STEPS)
-    assert figures["max_model_len and kv_cache_tokens"] == [256, 2560]
-    assert figures["cached prefixes"] == [2, 20]
+def test_scaling_gives_both_engines_the_same_work(run):
+    sizes = "--tokens=256", "--prefixes=2", "--batch=2", "--prompt-tokens=20", "--max-num-batched-tokens=64"
+    assert run(scaling, *sizes) == {
+        "max_model_len and kv_cache_tokens": [256, 2560],
+        "cached prefixes": [2, 20],
+        "prefill step, ms": [20 * TOKEN_MS + STEP_MS] * 2,
+        "decode step, ms": [STEP_MS] * 2,
+    }
 
 
 def test_host(run):
     assert run(host, "--requests=4", "--steps=2").keys() == {"generate", "engine.step"}
 
 
+def test_load_sends_the_same_requests_to_both_engines_and_notes_each_token(run, monkeypatch):
+    timed, summarize = [], load.summarize
+    monkeypatch.setattr(load, "summarize", lambda rounds: (timed.extend(rounds), summarize(rounds))[1])
+    sizes = "--requests=6", "--clients=2", "--new-tokens=4", "--listing-tokens=40"
+    figures = run(load, *sizes, "--enforce-eager", *LIMIT_FLAGS)
+    assert figures == {name: summarize([each]) for name, each in zip(("in process", "gRPC"), timed, strict=True)}
+    local, served = ([each.results[0] for each in timelines] for timelines in timed)
+    assert [each.outputs[0].token_ids for each in local] == [each.outputs[0].token_ids for each in served]
+    for results, timelines in zip((local, served), timed, strict=True):
+        assert [each.num_cached_tokens for each in results] == [0, 0, 40, 40, 40, 40]
+        assert [len(each.times) - 1 for each in timelines] == [len(each.outputs[0].token_ids) for each in results]
+
+
+def test_load_sums_up_its_timelines():
+    rounds = [[load.Timeline([0, 1, 1.5]), load.Timeline([1, 4, 5])], [load.Timeline([9, 11])], [load.Timeline([0, 2])]]
+    assert load.summarize(rounds) == about(
+        {"tokens/s": 0.5, "first p50 ms": 2000, "first p99 ms": 2970, "between p50 ms": 750, "between p99 ms": 995}
+    )
+
+
 @pytest.mark.slow
-def test_startup(run):
+def test_startup_fills_one_cache_and_starts_from_it(run, monkeypatch):
+    starts, start = [], startup._start
+
+    def watched(options, folder):
+        starts.append((folder, bool(os.listdir(folder)), options.get("enforce_eager", False)))
+        return start(options, folder)
+
+    monkeypatch.setattr(startup, "_start", watched)
     figures = run(startup, "--max-num-batched-tokens=4", "--max-num-seqs=1")
-    assert figures.keys() == {"empty cache", "warm cache", "warm cache, enforce_eager"}
+    folder = starts[0][0]
+    assert dict(zip(figures, starts, strict=True)) == {
+        "empty cache": (folder, False, False),
+        "warm cache": (folder, True, False),
+        "warm cache, enforce_eager": (folder, True, True),
+    }
 
 
 def test_the_counts_of_work_match_those_made_by_hand(tmp_path):

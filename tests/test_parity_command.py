@@ -1,6 +1,7 @@
 """`python -m benchmarks.parity`, with what tests/record_transformers_parity.py recorded in place of transformers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from benchmarks.parity import __main__ as parity
 from benchmarks.parity.cases import Case
 from benchmarks.parity.engine_runs import Observation, Run
 from benchmarks.parity.findings import compare_case, verdict
+from hybridlm import LLM
 from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
 RECORDED = np.load(Path(__file__).parent / "data" / "transformers_parity.npz")
@@ -48,6 +50,30 @@ def test_the_recorded_weights_pass_cold_and_from_a_hit(run):
         ("log-probabilities, from a hit", 14 + 8, 15),
         ("each layer alone", 30, None),
     ]
+    assert [(each["result"], each["limit"]) for each in figures["findings"]] == [
+        ("agrees", limit) for limit in (1e-3, 1e-3, 1e-4)
+    ]
+    # Two implementations never agree to the last bit, so an error of 0 would mean that one met itself.
+    assert all(0 < each["error"] <= each["limit"] for each in figures["findings"])
+    assert (figures["first_layer"], figures["verdict"][:4]) == (None, "PASS")
+
+
+def test_an_engine_that_is_wrong_only_after_a_hit_fails_and_the_cache_is_blamed(run, monkeypatch):
+    generate = LLM.generate
+
+    def wrong_after_a_hit(*arguments, **keywords):
+        (result,) = generate(*arguments, **keywords)
+        if result.num_cached_tokens:
+            entry = result.outputs[0].logprobs[3]
+            entry.update({token: replace(each, logprob=each.logprob - 0.01) for token, each in entry.items()})
+        return [result]
+
+    monkeypatch.setattr(LLM, "generate", wrong_after_a_hit)
+    status, figures = run(long_memory_tensors(tiny_config()))
+    results = [(each["result"], each["note"]) for each in figures["findings"]]
+    assert (status, results) == (1, [("agrees", ""), ("DIFFERS", "first at token 33"), ("agrees", "")])
+    assert figures["findings"][1]["error"] == pytest.approx(0.01, abs=1e-3)
+    assert figures["verdict"].startswith("FAIL: 1 of 3") and figures["verdict"].endswith("the prefix cache.")
 
 
 def test_an_altered_layer_is_named_and_no_later_one_is_blamed(run, monkeypatch, capsys):
