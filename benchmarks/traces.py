@@ -15,7 +15,7 @@ from benchmarks.baselines import Grid, LeastRecentlyUsed, OurPlaces
 from benchmarks.common import write_report
 from benchmarks.workloads import WORKLOADS, Session, sessions
 from hybridlm.cache.host_tier import HostBudget
-from hybridlm.cache.radix_tree import Forest
+from hybridlm.cache.radix_tree import Forest, TreeNode
 from hybridlm.options import Options
 from hybridlm.scheduler import Limits, Scheduler, Seat, Sequence
 
@@ -87,12 +87,14 @@ def _replay(scheduler: Scheduler, traffic: list[Session], open_sessions: int, se
 
 
 def _distinct_tokens(traffic: list[Session]) -> int:
-    root, total = Forest().root(None), 0
+    root, total = Forest(TreeNode).root(None), 0
+    leaves: set[TreeNode] = set()
     for call in (call for session in traffic for calls in session for call in calls):
         for tokens, is_prompt in ((call.prompt, True), (call.prompt + call.answer, False)):
-            for node in root.extend(np.array(tokens, np.int64)).path():
-                total += len(node.tokens) * (is_prompt and not node.written)
-                node.written = True
+            leaf = root.extend(np.array(tokens, np.int64))
+            if not (leaf.children or leaf in leaves):  # it was added just now, and holds all the new tokens
+                leaves.add(leaf)
+                total += len(leaf.tokens) * is_prompt
     return total
 
 

@@ -1,7 +1,7 @@
 """Who owns which page and slot, and which prefixes they stand for. Plain integers, no JAX."""
 
 from hybridlm.cache.allocators import ZERO_SLOT
-from hybridlm.cache.prefix_cache import PrefixCache
-from hybridlm.cache.radix_tree import Node, Reason
+from hybridlm.cache.label import Reason
+from hybridlm.cache.prefix_cache import Node, PrefixCache
 
 __all__ = ["ZERO_SLOT", "Node", "PrefixCache", "Reason"]

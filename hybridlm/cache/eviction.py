@@ -1,11 +1,16 @@
 """The order in which states are evicted: by the tokens that each is expected to save, against its time unused."""
 
+from __future__ import annotations
+
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hybridlm.cache.radix_tree import Node, Reason
+from hybridlm.cache.label import Reason
+
+if TYPE_CHECKING:
+    from hybridlm.cache.prefix_cache import Node
 
 _PERIODIC_CHANCE = 0.1
 _ANSWER_MEMORY = 0.99
@@ -78,20 +83,21 @@ class HitChances:
 
     def of(self, node: Node) -> float:
         """The chance of a hit on the node's state, relative to a boundary's."""
-        if node.marked or node.reason > Reason.ANSWER:
+        if node.label.marked or node.label.reason > Reason.ANSWER:
             return 1
-        if node.reason is Reason.ANSWER:
+        if node.label.reason is Reason.ANSWER:
             return min(1, (self._extended_answers + 0.5) / (self._answers + 1))
         return _PERIODIC_CHANCE
 
 
 def tokens_saved(node: Node) -> int:
     """By a hit here, over a hit on the nearest state above that is likely to stay."""
-    is_periodic = node.reason is Reason.PERIODIC and not node.marked
+    is_periodic = node.label.reason is Reason.PERIODIC and not node.label.marked
     above = node.parent
     while above is not None and above.parent is not None:
-        lasting = above.has_state and (above.marked or (above.reason > Reason.PERIODIC and not above.superseded))
-        if lasting or (is_periodic and above.reason):
+        label = above.label
+        lasting = (label.marked or (label.reason > Reason.PERIODIC and not label.superseded)) and above.has_state
+        if lasting or (is_periodic and label.reason):
             return node.end - above.end
         above = above.parent
     return node.end
@@ -113,12 +119,12 @@ class StateRanking:
         self._floor = 0.0
 
     def use(self, node: Node) -> None:
-        if node.superseded and not node.marked:
+        if node.label.superseded and not node.label.marked:
             self.nodes.set(node, (False, 0.0))
         else:
             saved = tokens_saved(node)
             gain = self._chances.of(node) * saved / self._size_in_bytes(saved)
-            self.nodes.set(node, (node.marked, self._floor + gain))
+            self.nodes.set(node, (node.label.marked, self._floor + gain))
 
     def pop(self, in_use: Collection[Node] = ()) -> Node:
         """Last to go is what a queued sequence needs, before that what is marked, and before that `in_use`."""
@@ -126,49 +132,12 @@ class StateRanking:
         def is_special(node: Node) -> bool:
             return bool(_needed(node)) or node in in_use
 
-        node, (_, priority) = self.nodes.pop(is_special, lambda node: (_needed(node), node.marked, node in in_use))
+        node, (_, priority) = self.nodes.pop(is_special, lambda n: (_needed(n), n.label.marked, n in in_use))
         self._floor = max(self._floor, priority)
         return node
 
 
 def _needed(node: Node) -> int:
     """The tokens that the state spares a queued sequence, or one that has a seat and has yet to load it."""
-    is_awaited = node.waiting or (node.pins and node.host_state is not None and not node.written)
-    return tokens_saved(node) if is_awaited and not node.superseded else 0
-
-
-def supersede(boundary: Node, tokens: list[int]) -> list[Node]:
-    """A request for `tokens` has left a state at its boundary. Flag the states that it outdates, and return them.
-
-    A new chat turn leaves the previous prompt just after that prompt's boundary, and outdates all that lies beyond it:
-    the answer, and any tool loop. A step of a tool loop runs through the whole previous prompt. It outdates the step
-    before it, but not the boundary from before the loop, to which the next user message will return.
-    """
-    path = boundary.path()
-    earlier = [node for node in path[:-1] if node.reason is Reason.BOUNDARY][-2:]
-    since = boundary.path(after=earlier[-1].end if earlier else 0)[:-1]
-    passed = [node for node in since if node.reason is Reason.ANSWER]
-    abandoned = []
-
-    def runs_through(node: Node) -> bool:
-        return tokens[node.end : node.end + len(node.prompt_tail)] == node.prompt_tail
-
-    def is_fork(node: Node) -> bool:
-        """Other requests carry on from it too, each in its own way."""
-        return node.successor is not None or node.users > boundary.users
-
-    if earlier and not runs_through(previous := earlier[-1]):
-        # Where the turn leaves the previous prompt has a state if the boundary's was gone by then.
-        passed += [previous, *[node for node in since if len(node.children) > 1][:1]]
-        if not is_fork(previous):
-            current = {*path, *boundary.descendants()}
-            abandoned = [node for node in previous.descendants() if node not in current]
-    elif len(earlier) == 2 and runs_through(earlier[0]):
-        passed.append(earlier[1])
-
-    for node in passed:
-        if node.successor is not boundary:
-            node.superseded, node.successor = not is_fork(node), node.successor or boundary
-    for node in abandoned:
-        node.superseded = True
-    return passed + abandoned
+    is_awaited = node.waiting or (node.pins and node.host.state is not None and not node.written)
+    return tokens_saved(node) if is_awaited and not node.label.superseded else 0

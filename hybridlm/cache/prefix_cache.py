@@ -6,14 +6,68 @@ every later step, and what is released may be handed out again at once.
 
 import itertools
 from collections.abc import Collection, Iterable
+from typing import Self
 
 import numpy as np
 
 from hybridlm.cache.allocators import ZERO_SLOT, Ints, Keys, PageAllocator, SlotAllocator
 from hybridlm.cache.eviction import HitChances, Ranking, StateRanking
-from hybridlm.cache.host_tier import HostBudget, HostTier
-from hybridlm.cache.radix_tree import Forest, Node, Reason
+from hybridlm.cache.host_tier import HostBudget, HostCopy, HostTier
+from hybridlm.cache.label import Label, Reason
+from hybridlm.cache.radix_tree import Forest, TreeNode
 from hybridlm.cache.transfers import Block, Extent, Install, Transfer, placements
+
+MIN_SHARED_TOKENS = 32
+"""Unmarked prompts share a state from this depth on.
+
+Prompts that share a state are scanned one after the other, so the few tokens that open every chat should not tie a
+whole batch together.
+"""
+
+
+class Node(TreeNode):
+    """A node of the cache's trees. Anyone may read its fields, and one module writes each of them.
+
+    `radix_tree` owns the tokens and the links, `host_tier` owns the fields of `host`, and `label` owns those of
+    `label`. This module owns the rest: who uses the node, and what the device holds of it.
+
+    On each tier its pages are all there or all missing. It has pages on the device only if its parent does. Above a
+    state on the host, every node has pages on one tier or the other.
+    """
+
+    def __init__(self, parent: Self | None, tokens: Keys) -> None:
+        super().__init__(parent, tokens)
+        self.host = HostCopy()
+        self.label = Label()
+        self.users = 0  # sequences, waiting or running, whose path includes this node
+        self.pins = 0  # the running ones among them
+        self.reservations = 0  # running sequences whose last stable boundary is `end`
+        self.last_used = 0
+        self.pages: Ints | None = None
+        self.children_with_pages = 0
+        self.written = False  # work that fills the pages has been planned
+        self.verified = False  # a sequence that read the pages got finite logits
+        self.snapshot: int | None = None  # the slot that holds the state at `end`
+
+    @property
+    def needed(self) -> bool:
+        return bool(self.users or self.children or self.host.num_states) or self.pages is not None
+
+    @property
+    def waiting(self) -> int:
+        return self.users - self.pins
+
+    @property
+    def has_state(self) -> bool:
+        return self.snapshot is not None or self.host.state is not None
+
+    def split(self, length: int) -> Self:
+        head = super().split(length)
+        head.users, head.pins, head.written, head.verified = self.users, self.pins, self.written, self.verified
+        if self.pages is not None:
+            head.pages, self.pages, head.children_with_pages = self.pages[:length].copy(), self.pages[length:], 1
+        self.host.split(head.host, length)
+        return head
 
 
 class PrefixCache:
@@ -25,7 +79,7 @@ class PrefixCache:
         self.pages = PageAllocator(num_pages)
         self.slots = SlotAllocator(num_slots)
         self.num_snapshot_slots = num_snapshot_slots
-        self.forest = Forest(stateless=stateless)
+        self.forest = Forest(Node)
         self.chances = HitChances()
         self.transfers: list[Transfer] = []
         self.host = HostTier(host, self.forest, self.chances, self.transfers)
@@ -51,6 +105,10 @@ class PrefixCache:
 
     # Paths
 
+    def shareable(self, node: Node) -> bool:
+        """Whether sequences that pass through the node compute it together."""
+        return node.end >= MIN_SHARED_TOKENS or node.label.marked or node.label.shared_early or self.stateless
+
     def register(self, leaf: Node) -> None:
         """A sequence now waits for the path that ends in `leaf`."""
         self._add_users(leaf, 1)
@@ -68,12 +126,12 @@ class PrefixCache:
         path = leaf.path()
         for node in path:
             self._pin(node)
-        if self.stateless and (on_host := [node for node in path if node.resumes_from_host]):
+        if self.stateless and (on_host := [node for node in path if self.resumes_from_host(node)]):
             # Or the evictions below could push these pages out, with the rest of their branch.
             self._offer_to_host(on_host[-1])
         for node in path:
             if node.pages is None:
-                node.set_pages(self.take_pages(len(node.tokens)))
+                _set_pages(node, self.take_pages(len(node.tokens)))
         return np.concatenate([np.empty(0, np.int32), *(node.pages for node in path if node.pages is not None)])
 
     def extend_pinned(self, leaf: Node, tokens: Keys, pages: Ints, *, verified: bool) -> tuple[Node, Ints] | None:
@@ -93,7 +151,7 @@ class PrefixCache:
             node.users += 1
             self._pin(node)
             if node.pages is None:
-                node.set_pages(own)
+                _set_pages(node, own)
                 node.written, node.verified = True, verified
             else:
                 unused.append(own)
@@ -108,6 +166,11 @@ class PrefixCache:
                 if not (node.written and node in self.forest):
                     self._free_pages(node)
                 self._rank_pages(node)
+
+    def verify(self, node: Node | None) -> None:
+        """A sequence got finite logits from the path that ends in `node`, so others can trust its pages."""
+        while node is not None and not node.verified:
+            node.verified, node = True, node.parent
 
     # Pages
 
@@ -128,6 +191,12 @@ class PrefixCache:
         self._num_pinned_pages -= len(pages)
         self.pages.release(pages)
 
+    def pages_to_write(self, node: Node) -> Ints | None:
+        """The caller plans the work that fills these pages. None if that has been planned already."""
+        assert node.pages is not None
+        pages, node.written = None if node.written else node.pages, True
+        return pages
+
     def install_pages(self, node: Node, extents: list[Extent]) -> None:
         """From host memory into the pages that pinning has given the node."""
         assert node.pages is not None
@@ -140,6 +209,10 @@ class PrefixCache:
     def slot_at(self, node: Node) -> int | None:
         """The slot from which a sequence can resume at the node's end."""
         return ZERO_SLOT if self.stateless and node.written else node.snapshot
+
+    def resumes_from_host(self, node: Node) -> bool:
+        """Whether a load from the host can take a sequence to the node's end."""
+        return node.host.extents is not None and not node.written if self.stateless else node.host.state is not None
 
     def install_state(self, block: Block, slot: int) -> None:
         self._install(block, np.array([slot], np.int32))
@@ -174,6 +247,10 @@ class PrefixCache:
         """Let the node's snapshot, present or to come, use a running sequence's reserved slot."""
         node.reservations += 1
         self.snapshots.nodes.discard(node)
+
+    def unreserve(self, node: Node) -> None:
+        """If the node has a snapshot, it must then go through `admit`."""
+        node.reservations -= 1
 
     def rerank(self, nodes: Iterable[Node]) -> None:
         """After a use of their states, or a change in their labels."""
@@ -220,12 +297,12 @@ class PrefixCache:
         if node.pins or node.pages is None or node.children_with_pages:
             self._evictable.discard(node)
         else:
-            gives_hits = self.slot_at(node) is not None and (node.marked or not node.superseded)
-            self._evictable.set(node, (node.waiting > 0, gives_hits and node.marked, gives_hits, node.last_used))
+            gives_hits = self.slot_at(node) is not None and (node.label.marked or not node.label.superseded)
+            self._evictable.set(node, (node.waiting > 0, gives_hits and node.label.marked, gives_hits, node.last_used))
 
     def _offer_to_host(self, node: Node) -> None:
         """For a stateless node. The host keeps pages for the sake of a state, so it gets an empty one."""
-        node.reason = Reason.FORK  # any node is as likely a place to resume as another
+        node.label.add_reason(Reason.FORK)  # any node is as likely a place to resume as another
         self.host.take_state(node, Block("slot", 1, {}))
 
     def _evict_snapshot(self, node: Node) -> None:
@@ -244,6 +321,12 @@ class PrefixCache:
         if node.pages is not None and node.parent is not None:
             assert node.snapshot is None
             self.pages.release(node.pages)
-            node.set_pages(None)
+            _set_pages(node, None)
             self._evictable.discard(node)
             self._rank_pages(node.parent)
+
+
+def _set_pages(node: Node, pages: Ints | None) -> None:
+    assert node.parent is not None
+    node.parent.children_with_pages += (pages is not None) - (node.pages is not None)
+    node.pages, node.written, node.verified = pages, False, False

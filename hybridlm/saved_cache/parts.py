@@ -9,7 +9,7 @@ import numpy as np
 
 from hybridlm.cache import Reason
 from hybridlm.cache.allocators import Keys
-from hybridlm.cache.entries import Entry, Label
+from hybridlm.cache.entries import Entry, SavedLabel
 from hybridlm.cache.transfers import Extent, new_extents
 from hybridlm.runner.pool_access import PAGE_ARRAYS, SLOT_ARRAYS
 from hybridlm.saved_cache.folder import Part, Reader, Writer
@@ -66,14 +66,14 @@ class SavedEntries:
     def __len__(self) -> int:
         return len(self._places)
 
-    def read(self, index: int) -> tuple[Label, Keys, Part]:
+    def read(self, index: int) -> tuple[SavedLabel, Keys, Part]:
         """An entry's label, its whole prefix and its state. Read the entries in order."""
         record, part, state_row, first_token_row = self._places[index]
         pieces = [self._tokens[record["parent"]][: record["start"]]] if record["start"] else []
         pieces += self._rows(part, ("tokens",), first_token_row, record["length"]).values()
         self._tokens[index] = np.concatenate(pieces, dtype=np.int64)  # version 1 has int32
         reason = Reason[record["reason"].upper()]
-        label = Label(record["salt"], record["marked"], reason, record["superseded"], record["prompt_tail"])
+        label = SavedLabel(record["salt"], record["marked"], reason, record["superseded"], record["prompt_tail"])
         return label, self._tokens[index], self._rows(part, SLOT_ARRAYS, state_row, 1)
 
     def pages_between(self, index: int, start: int, end: int) -> list[Extent]:

@@ -11,10 +11,10 @@ LOAD_BYTES_PER_STEP = 64 << 20
 """About what PCIe carries in a short decode step, so that no pass waits for a copy."""
 
 
-def state_on_host(seat: Seat) -> Node | None:
+def state_on_host(cache: PrefixCache, seat: Seat) -> Node | None:
     """The deepest one that is ahead of a prefilling seat."""
     ahead = seat.sequence.within_reach(seat.remaining_path())
-    return next((node for node in reversed(ahead) if node.resumes_from_host), None)
+    return next((node for node in reversed(ahead) if cache.resumes_from_host(node)), None)
 
 
 def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> None:
@@ -22,7 +22,7 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
     sizes, budget = cache.host.budget, LOAD_BYTES_PER_STEP
     loaded = set()
     for seat in seats:
-        target = state_on_host(seat)
+        target = state_on_host(cache, seat)
         if target is None or target.snapshot is not None or target in loaded:
             continue
         for node in target.path(after=seat.position):
@@ -31,8 +31,8 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
                 if fitting <= 0:
                     return
                 part = node if len(node.tokens) <= fitting else node.split(fitting)
-                assert part.host_pages is not None
-                cache.install_pages(part, part.host_pages)
+                assert part.host.extents is not None
+                cache.install_pages(part, part.host.extents)
                 if cache.stateless:
                     _resume_after(part, seat, cache, counters)
                 if part is not node:
@@ -47,8 +47,8 @@ def plan_loads(cache: PrefixCache, counters: Counters, seats: list[Seat]) -> Non
         counters.host_loads += 1
         counters.host_hit_tokens += target.end - seat.position
         seat.node, seat.position, seat.slot = target, target.end, cache.slots.for_writing(seat.slot, 1)
-        assert target.host_state is not None
-        cache.install_state(target.host_state, seat.slot)
+        assert target.host.state is not None
+        cache.install_state(target.host.state, seat.slot)
         cache.rerank([target])
         if cache.admit([target], in_use=[target]):
             cache.keep(target, seat.slot)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from hybridlm.cache import Node, PrefixCache, Reason
-from hybridlm.cache.eviction import supersede
-from hybridlm.cache.radix_tree import MIN_SHARED_TOKENS
+from hybridlm.cache.prefix_cache import MIN_SHARED_TOKENS
 from hybridlm.cache.transfers import Settle
 from hybridlm.scheduler.limits import Limits
 from hybridlm.scheduler.sequence import Seat, Sequence
@@ -38,23 +37,23 @@ class Placement:
             node = nodes[position] = node.extend(tokens[node.end : position])
         sequence.leaf, sequence.boundary_node = node, nodes[boundary] if boundary else None
         for position in periodic:
-            nodes[position].shared_early = True
+            nodes[position].label.share_early()
         for position in marked:
-            nodes[position].marked = True
+            nodes[position].label.mark()
         self._cache.rerank(nodes[position] for position in marked)
-        nodes[prompt_end].shared_early |= sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS
+        if sequence.has_siblings or prompt_end + 1 >= MIN_SHARED_TOKENS:
+            nodes[prompt_end].label.share_early()
         if not sequence.draws:  # candidates share their prompt and their openings, however short
             for shared in node.path(after=prompt_end - 1):
-                shared.shared_early = True
+                shared.label.share_early()
         if boundary:
-            nodes[boundary].reason, nodes[boundary].shared_early = Reason.BOUNDARY, True
-            nodes[boundary].prompt_tail = sequence.tokens[boundary : prompt_end + 1]
-        if any(node.reason is Reason.ANSWER and not node.superseded for node in node.path()):
+            nodes[boundary].label.make_boundary(sequence.tokens[boundary : prompt_end + 1])
+        if any(node.label.reason is Reason.ANSWER and not node.label.superseded for node in node.path()):
             self._cache.chances.count_extended_answer()
 
     def wants_snapshot(self, node: Node, branches: list[list[Seat]], last_checkpoint: int) -> bool:
         """During prefill, when the seats of `branches` reach the node's end together."""
-        if self._cache.stateless or not node.shareable:
+        if self._cache.stateless or not self._cache.shareable(node):
             return False
         if node not in self._cache.forest or branches[0][0].sequence.private:
             return False
@@ -63,13 +62,13 @@ class Placement:
         match_ends_here = node.written and not all(child and child.written for child in following)
         is_fork = len(branches) > 1 or match_ends_here or _prompt_queries_start(node, branches)
         if queued_sequences_leave_here or (is_fork and node.end - last_checkpoint >= MIN_SHARED_TOKENS):
-            node.superseded = False
-            if node.reason is not Reason.ANSWER or len(node.children) > 1:  # to extend an answer once is no fork
-                node.reason = max(node.reason, Reason.FORK)
+            node.label.revive()
+            if node.label.reason is not Reason.ANSWER or len(node.children) > 1:  # an answer extended once is no fork
+                node.label.add_reason(Reason.FORK)
         elif self._is_periodic(node.end):
-            node.reason = max(node.reason, Reason.PERIODIC)
+            node.label.add_reason(Reason.PERIODIC)
         else:
-            return node.marked or node.reservations > 0
+            return node.label.marked or node.reservations > 0
         return True
 
     def before_decode(self, seats: list[Seat]) -> None:
@@ -89,7 +88,7 @@ class Placement:
         joining = self._hand_over(seat, reason, stays_queued)
         in_use = []
         if boundary is not None:
-            boundary.reservations -= 1
+            cache.unreserve(boundary)
             if boundary.snapshot is not None:
                 joining.append(boundary)
                 in_use = self._review(boundary, sequence.tokens)
@@ -101,10 +100,10 @@ class Placement:
 
     def _review(self, boundary: Node, tokens: list[int]) -> list[Node]:
         """Rank anew what a conversation has left so far. Returns the states that it may still come back to."""
-        boundary.superseded = False
-        self._cache.rerank(supersede(boundary, tokens))
-        states = [node for node in boundary.path() if node.has_state]
-        in_use = [node for node in states if not node.superseded and (node.marked or node.reason > Reason.PERIODIC)]
+        boundary.label.revive()
+        self._cache.rerank(_supersede(boundary, tokens))
+        states = [node for node in boundary.path() if node.has_state and not node.label.superseded]
+        in_use = [node for node in states if node.label.marked or node.label.reason > Reason.PERIODIC]
         self._cache.rerank(in_use)
         return in_use
 
@@ -118,7 +117,7 @@ class Placement:
             node = self._publish(seat, reason) if reason else None
         if node is None or cache.stateless:
             return []
-        node.reason = max(node.reason, Reason.PERIODIC)
+        node.label.add_reason(Reason.PERIODIC)
         if node.snapshot is None:
             if seat.ring_count:
                 cache.transfers.append(Settle(seat.row, seat.ring_count, seat.slot, seat.slot))
@@ -145,7 +144,8 @@ class Placement:
             sequence.leaf, unused = extended
             seat.pages = seat.pages[len(tokens) :]
             seat.duplicate_pages += unused.tolist()
-        sequence.leaf.reason, sequence.leaf.superseded = max(sequence.leaf.reason, reason), False
+        sequence.leaf.label.add_reason(reason)
+        sequence.leaf.label.revive()
         return sequence.leaf
 
 
@@ -153,3 +153,39 @@ def _prompt_queries_start(node: Node, branches: list[list[Seat]]) -> bool:
     """A request that sets `prompt_logprob_start` says that other prompts open as it does up to there."""
     sequences = (seat.sequence for branch in branches for seat in branch)
     return any(each.draws and each.queries and each.first_query == node.end for each in sequences)
+
+
+def _supersede(boundary: Node, tokens: list[int]) -> list[Node]:
+    """A request for `tokens` has left a state at its boundary. Flag the states that it outdates, and return them.
+
+    A new chat turn leaves the previous prompt just after that prompt's boundary, and outdates all that lies beyond it:
+    the answer, and any tool loop. A step of a tool loop runs through the whole previous prompt. It outdates the step
+    before it, but not the boundary from before the loop, to which the next user message will return.
+    """
+    path = boundary.path()
+    earlier = [node for node in path[:-1] if node.label.reason is Reason.BOUNDARY][-2:]
+    since = boundary.path(after=earlier[-1].end if earlier else 0)[:-1]
+    passed = [node for node in since if node.label.reason is Reason.ANSWER]
+    abandoned = []
+
+    def runs_through(node: Node) -> bool:
+        return tokens[node.end : node.end + len(node.label.prompt_tail)] == node.label.prompt_tail
+
+    def is_fork(node: Node) -> bool:
+        """Other requests carry on from it too, each in its own way."""
+        return node.label.successor is not None or node.users > boundary.users
+
+    if earlier and not runs_through(previous := earlier[-1]):
+        # Where the turn leaves the previous prompt has a state if the boundary's was gone by then.
+        passed += [previous, *[node for node in since if len(node.children) > 1][:1]]
+        if not is_fork(previous):
+            current = {*path, *boundary.descendants()}
+            abandoned = [node for node in previous.descendants() if node not in current]
+    elif len(earlier) == 2 and runs_through(earlier[0]):
+        passed.append(earlier[1])
+
+    for node in passed:
+        node.label.pass_on(boundary.label, is_fork=is_fork(node))
+    for node in abandoned:
+        node.label.supersede()
+    return passed + abandoned

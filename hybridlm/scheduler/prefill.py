@@ -50,7 +50,7 @@ class PrefillPlanner:
         Returns the nodes whose snapshots are in lent slots. They must go through the cache's `admit` after the pass.
         """
         self._skip_ahead(seats)
-        groups = _group([seat for seat in seats if state_on_host(seat) is None])
+        groups = _group(self._cache, [seat for seat in seats if state_on_host(self._cache, seat) is None])
         if not groups:
             return []
         work = [_work(group) for group in groups]
@@ -67,7 +67,7 @@ class PrefillPlanner:
         # Evict before any slot is handed out, so that none is both read and reused in this step.
         kept, overflow = self._choose(checkpoints, lent_slots)
         kept.update(overflow)
-        self._counters.snapshots_skipped += sum(node.marked for node in checkpoints if node not in kept)
+        self._counters.snapshots_skipped += sum(node.label.marked for node in checkpoints if node not in kept)
 
         trees: dict[object, list[_Run]] = defaultdict(list)
         for runs in walks:
@@ -102,7 +102,7 @@ class PrefillPlanner:
         if slot == self._cache.slot_at(node):
             self._counters.device_hit_tokens += tokens_skipped
             self._cache.rerank([node])
-        elif (node.marked or node.reservations) and node in self._cache.forest:
+        elif (node.label.marked or node.reservations) and node in self._cache.forest:
             # The checkpoint was asked for after another sequence had stopped here, so no walk will reach it.
             if self._cache.admit([node], in_use=[node]):
                 self._cache.keep(node, slot)
@@ -142,8 +142,8 @@ class PrefillPlanner:
         """Those that win a slot, and those that borrow one."""
         reserved = [node for node in checkpoints if node.reservations]
         others = [node for node in checkpoints if not node.reservations]
-        others.sort(key=lambda node: (node.waiting > 0, node.marked, node.reason), reverse=True)
-        in_use = {node for node in others if node.marked or node.reason is not Reason.PERIODIC}
+        others.sort(key=lambda node: (node.waiting > 0, node.label.marked, node.label.reason), reverse=True)
+        in_use = {node for node in others if node.label.marked or node.label.reason is not Reason.PERIODIC}
         kept = self._cache.admit(reserved + others[: self._max_new_snapshots], in_use)
         return kept, [node for node in others if node not in kept][:lent_slots]
 
@@ -155,13 +155,12 @@ class PrefillPlanner:
         tokens, pages = [], []
         nodes = run.last.path(after=start)
         matched = [node for node in nodes if node.written]
-        if matched and matched[-1].shareable:  # a few opening tokens in common are no loss
+        if matched and self._cache.shareable(matched[-1]):  # a few opening tokens in common are no loss
             self._counters.reuse_lost_tokens += sum(len(node.tokens) for node in matched)
         for node in nodes:
-            assert node.pages is not None
+            unwritten = self._cache.pages_to_write(node)
             tokens.append(node.tokens)
-            pages.append(np.full_like(node.pages, NO_PAGE) if node.written else node.pages)
-            node.written = True
+            pages.append(np.full(len(node.tokens), NO_PAGE, np.int32) if unwritten is None else unwritten)
         if run.ends:
             tokens.append(np.array(first.sequence.tokens[-1:], np.int64))
             pages.append(np.array(first.pages, np.int32))
@@ -194,11 +193,11 @@ def _join(runs: list[_Run], kept: set[Node]) -> list[_Run]:
     ]
 
 
-def _group(seats: list[Seat]) -> list[list[Seat]]:
+def _group(cache: PrefixCache, seats: list[Seat]) -> list[list[Seat]]:
     """Seats that stand together and are headed for the same shareable node."""
     groups: dict[object, list[Seat]] = defaultdict(list)
     for seat in seats:
-        meeting = next((node for node in seat.remaining_path() if node.shareable), seat)
+        meeting = next(filter(cache.shareable, seat.remaining_path()), seat)
         groups[seat.node, meeting].append(seat)
     return list(groups.values())
 

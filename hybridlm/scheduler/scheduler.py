@@ -71,7 +71,7 @@ class Scheduler:
         `trim` takes the number of tokens that could run, and may lower it.
         """
         plan = Plan()
-        self._waiting.update(dict.fromkeys(_relatives_together(list(self._arrived))))
+        self._waiting.update(dict.fromkeys(_relatives_together(self.cache, list(self._arrived))))
         self._arrived.clear()
         has_pages = self._plan_decodes(plan)
         budget = self._limits.max_num_batched_tokens - len(plan.decodes)
@@ -96,13 +96,13 @@ class Scheduler:
         sequence = seat.sequence
         sequence.tokens.append(token)
         if not sequence.leaf.verified:
-            _verify(sequence.leaf)
+            self.cache.verify(sequence.leaf)
 
     def accept_scores(self, seat: Seat) -> bool:
         """For a seat that has queries, once those of its prefill's last step are in. False if it is to be rejected."""
         sequence = seat.sequence
         if answered := all(query.answered for query in sequence.queries):
-            _verify(sequence.leaf)
+            self.cache.verify(sequence.leaf)
             sequence.queries.clear()
         return answered
 
@@ -173,11 +173,12 @@ class Scheduler:
         headroom = sum(_headroom(seat.sequence) for seat in self._running)
         longest_wait = 0
         images_wait = False
+        shareable = self.cache.shareable
         for sequence in islice(self._waiting, len(self._free_rows) + _LOOKAHEAD):
             if not self._free_rows:
                 break
             path = sequence.leaf.path()
-            wait = sum(len(node.tokens) for node in path if node.pins and not node.written and node.shareable)
+            wait = sum(len(node.tokens) for node in path if node.pins and not node.written and shareable(node))
             if wait > budget and (self._limits.num_snapshot_slots or self._limits.stateless):
                 # Its prefix takes others more than this step, and the cache can hold the result for it. So it leaves
                 # the seat to a sequence that can run.
@@ -230,23 +231,21 @@ class Scheduler:
         self.cache.unregister(old_leaf)
 
 
-def _verify(node: Node | None) -> None:
-    while node is not None and not node.verified:
-        node.verified, node = True, node.parent
-
-
 def _headroom(sequence: Sequence) -> int:
     return min(_DECODE_HEADROOM, sequence.max_length - 1 - len(sequence.tokens))
 
 
-def _relatives_together(arrivals: list[Sequence]) -> list[Sequence]:
+def _relatives_together(cache: PrefixCache, arrivals: list[Sequence]) -> list[Sequence]:
     """Depth-first order, so that a prefix has served all its users before the next one needs its pages and slot.
 
     Only sequences that arrived between the same two steps change places, so none is put off for ever.
     """
     first_user: dict[Node, int] = {}
     keys = {
-        sequence: [*(first_user.setdefault(node, index) for node in sequence.leaf.path() if node.shareable), index]
+        sequence: [
+            *(first_user.setdefault(node, index) for node in filter(cache.shareable, sequence.leaf.path())),
+            index,
+        ]
         for index, sequence in enumerate(arrivals)
     }
     return sorted(arrivals, key=keys.__getitem__)

@@ -25,8 +25,8 @@ from tests.prompts import tokens
 def test_an_evicted_prefix_sits_in_pinned_memory_and_loads_back(make_llm, backend, oracle):
     llm = make_llm(backend, host_bytes=AMPLE_HOST, **SMALL)
     push_to_host(llm, tokens(87, 1))
-    nodes = [node for node in llm._core.scheduler.cache.forest.root(None).descendants() if node.host_pages]
-    blocks = [node.host_state for node in nodes] + [extent.block for node in nodes for extent in node.host_pages]
+    nodes = [node for node in llm._core.scheduler.cache.forest.root(None).descendants() if node.host.extents]
+    blocks = [node.host.state for node in nodes] + [extent.block for node in nodes for extent in node.host.extents]
     arrays = jax.tree.leaves([block.data for block in blocks if block])
     assert {array.sharding.memory_kind for array in arrays} == {"pinned_host"}
 

@@ -103,7 +103,9 @@ def test_a_saved_cache_holds_both_tiers_with_marks_and_salts(make, tmp_path, mon
     llm = make()
     fill_pools_with_nan(llm)
     llm.load_prefix_cache(tmp_path)
-    assert [node.end for node in llm._core.scheduler.cache.forest.root("tenant").descendants() if node.marked] == [50]
+    assert [
+        node.end for node in llm._core.scheduler.cache.forest.root("tenant").descendants() if node.label.marked
+    ] == [50]
     assert cached_of_long(llm) == 101
     assert cached(generate(llm, [prompt(tokens(77, 77), cache_salt="tenant"), prompt(tokens(77, 77))])) == [76, 0]
 

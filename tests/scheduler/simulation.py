@@ -285,13 +285,13 @@ class Simulation:
 
     def _check_host(self, nodes):
         for node in nodes:
-            below = sum(child.host_states for child in node.children.values())
-            assert node.host_states == below + (node.host_state is not None)
-            assert node.written or node.host_pages or not node.host_states, "a state without its pages"
-            assert node.host_states or not node.host_pages, "pages without a state"
-        blocks = Counter(extent.block for node in nodes for extent in node.host_pages or ())
+            below = sum(child.host.num_states for child in node.children.values())
+            assert node.host.num_states == below + (node.host.state is not None)
+            assert node.written or node.host.extents or not node.host.num_states, "a state without its pages"
+            assert node.host.num_states or not node.host.extents, "pages without a state"
+        blocks = Counter(extent.block for node in nodes for extent in node.host.extents or ())
         assert all(block.references == count for block, count in blocks.items())
-        states = self.limits.host.slot_bytes * sum(node.host_state is not None for node in nodes)
+        states = self.limits.host.slot_bytes * sum(node.host.state is not None for node in nodes)
         assert PAGE_BYTES * sum(block.size for block in blocks) + states == self.scheduler.cache.host.bytes_used
         assert self.scheduler.cache.host.bytes_used <= self.limits.host.capacity
 

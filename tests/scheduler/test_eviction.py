@@ -78,7 +78,7 @@ def test_conversations_that_part_in_one_batch_do_not_outdate_each_other():
     run(sim, [*history, 1, 2, 3], boundary=200)
     siblings = [sim.add([*history, 1, *tokens(40, seed), 1, 2, 3], boundary=241) for seed in (1, 2)]
     sim.drain()
-    assert not any(node.superseded for sequence in siblings for node in sequence.boundary_node.path())
+    assert not any(node.label.superseded for sequence in siblings for node in sequence.boundary_node.path())
 
 
 def test_a_new_turn_outdates_the_whole_tool_loop_and_a_loop_only_its_earlier_steps():
@@ -88,9 +88,9 @@ def test_a_new_turn_outdates_the_whole_tool_loop_and_a_loop_only_its_earlier_ste
         steps.append(sim.add([*history, 1, 2, 3], boundary=len(history)))
         sim.drain()
         history = steps[-1].tokens + tokens(40, seed)
-    assert [step.boundary_node.superseded for step in steps] == [False, True, True, False]
+    assert [step.boundary_node.label.superseded for step in steps] == [False, True, True, False]
     assert run(sim, [*tokens(100, 0), 1, *tokens(50, 9), 1, 2, 3], boundary=151) == 100
-    assert all(step.boundary_node.superseded for step in steps)
+    assert all(step.boundary_node.label.superseded for step in steps)
 
 
 @pytest.mark.parametrize("snapshots", [0, 2])
