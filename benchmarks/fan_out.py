@@ -22,7 +22,7 @@ from benchmarks.peers.llama_library import FLOAT32, Q8_0, open_llama_library
 from benchmarks.peers.peer import Contender, Group, Peer
 from benchmarks.peers.transformers_peer import open_transformers
 from benchmarks.race import Referee
-from benchmarks.shapes import SHAPES, write_checkpoint
+from benchmarks.shapes import SHAPES, write_model
 from hybridlm import LLM
 from hybridlm.loading.model_files import ModelFiles
 from serving.cli.demo import measure_cold
@@ -115,10 +115,10 @@ def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
     options = engine_options(arguments)
     if arguments.model in SHAPES:
         options["model"] = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_checkpoint(arguments.model, folder)
-    checkpoint = ModelFiles(options["model"], options.get("revision"), options.get("download_dir"))
-    checkpoint.shards()  # downloads them
-    folder, peers = checkpoint.folder, []
+        write_model(arguments.model, folder)
+    files = ModelFiles(options["model"], options.get("revision"), options.get("download_dir"))
+    files.shards()  # downloads them
+    folder, peers = files.folder, []
     own_tokens = arguments.question_tokens + arguments.new_tokens
     if arguments.llama_peer:
         all_tokens = arguments.listings * (arguments.listing_tokens + arguments.questions * own_tokens)

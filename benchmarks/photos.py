@@ -82,8 +82,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _image_token_id(arguments: Namespace) -> int:
     if arguments.model in SHAPES:
         return IMAGE_TOKEN_ID
-    checkpoint = ModelFiles(arguments.model, *(getattr(arguments, name, None) for name in ("revision", "download_dir")))
-    return int(checkpoint.settings.get("image_token_id", IMAGE_TOKEN_ID))
+    files = ModelFiles(arguments.model, *(getattr(arguments, name, None) for name in ("revision", "download_dir")))
+    return int(files.settings.get("image_token_id", IMAGE_TOKEN_ID))
 
 
 def _prefixes_and_suffixes(groups: int, image_token_id: int) -> list[tuple[_Piece, _Piece]]:

@@ -58,7 +58,7 @@ def write_thin_config(folder: Path) -> None:
         shutil.copy(DEMO_FOLDER / name, folder)
 
 
-def write_checkpoint(size: str, folder: Path) -> None:
+def write_model(size: str, folder: Path) -> None:
     """Random float32 weights in transformers' text-only layout, which other engines can load too."""
     write_config(size, folder)
     text = json.loads((folder / "config.json").read_text())["text_config"]

@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def skip_autotuning() -> None:
-    """Triton's autotuner times its candidates on a GPU. In the interpreter any will do, and none is worth keeping."""
+    """Triton's autotuner times its candidates on a GPU. In the interpreter any will do, and none need be kept."""
     from triton.runtime.autotuner import Autotuner
 
     os.environ["FLA_CACHE_RESULTS"] = "0"

@@ -43,22 +43,22 @@ def _compare(arguments: Namespace) -> int:
     python = arguments.transformers or sys.executable
     require_torch(python)
     options = Options.from_keywords(engine_options(arguments))
-    checkpoint = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
-    if options.load_format in ("dummy", "orbax") or checkpoint.is_converted:
+    files = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
+    if options.load_format in ("dummy", "orbax") or files.is_converted:
         raise ValueError("transformers must load the same weights. Give the model in its original safetensors files.")
     dtype = find_device(None, options.tensor_parallel_size).dtype(options.dtype)
 
     # The engine, transformers and the stages each load the weights, one after another, so that only one copy is held.
-    observations, left_out = _run_engine(arguments, options, checkpoint, dtype)
+    observations, left_out = _run_engine(arguments, options, files, dtype)
     gc.collect()
     stage_case, stage_ids = observations[0].case.name, observations[0].prompt_ids[: stages.MAX_TOKENS]
     _progress("transformers")
-    reference = ask_transformers(python, checkpoint, options, dtype, observations, stage_ids)
+    reference = ask_transformers(python, files, options, dtype, observations, stage_ids)
     _progress("each layer alone")
-    outputs = stages.run_stages(checkpoint, options, stage_ids, reference["float32/streams"])
+    outputs = stages.run_stages(files, options, stage_ids, reference["float32/streams"])
 
     findings = [finding for each in observations for finding in compare_case(each, reference, dtype)]
-    by_stage, first_stage = compare_stages(stage_case, stages.stage_names(checkpoint.config), outputs, reference, dtype)
+    by_stage, first_stage = compare_stages(stage_case, stages.stage_names(files.config), outputs, reference, dtype)
     findings += [by_stage, *left_out]
     conclusion = verdict(findings, first_stage)
     print(f"{arguments.model} in {dtype} on {common.hardware()}, against {reference['versions']}\n")
@@ -69,11 +69,11 @@ def _compare(arguments: Namespace) -> int:
 
 
 def _run_engine(
-    arguments: Namespace, options: Options, checkpoint: ModelFiles, dtype: str
+    arguments: Namespace, options: Options, files: ModelFiles, dtype: str
 ) -> tuple[list[Observation], list[Finding]]:
     """Also says which checks this model or these options leave out."""
     text = Path(arguments.text).read_text(encoding="utf-8") if arguments.text else PLAIN_TEXT
-    vision = find_vision(checkpoint, options, dtype)
+    vision = find_vision(files, options, dtype)
     image_token_id = vision.settings.token_id if isinstance(vision, Vision) else None
     llm = LLM(**engine_options(arguments))
     try:
@@ -82,7 +82,7 @@ def _run_engine(
         if arguments.text:
             raise
         tokenizer = None
-    cases, reasons = choose_cases(tokenizer, checkpoint.config.vocab_size, image_token_id, text)
+    cases, reasons = choose_cases(tokenizer, files.config.vocab_size, image_token_id, text)
     left_out = [Finding(case, "all", "left out", reason) for case, reason in reasons.items()]
     if not options.enable_prefix_caching:
         left_out.append(Finding("all", "log-probabilities, from a hit", "left out", "prefix caching is off"))

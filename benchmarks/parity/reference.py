@@ -34,7 +34,7 @@ def require_torch(python: str) -> None:
 
 def ask_transformers(
     python: str,
-    checkpoint: ModelFiles,
+    files: ModelFiles,
     options: Options,
     dtype: str,
     observations: list[Observation],
@@ -48,7 +48,7 @@ def ask_transformers(
             asked = {name: {"token_ids": run.token_ids, "places": run.places} for name, run in runs.items()}
             cases[case.name] = {"prompt": case.prompt, "has_image": bool(case.image), "runs": asked}
         request = {
-            "folder": str(checkpoint.folder),
+            "folder": str(files.folder),
             "trust_remote_code": options.trust_remote_code,
             "processor_options": dict(options.mm_processor_kwargs or {}),
             "dtypes": list(dict.fromkeys(("float32", dtype))),
@@ -57,7 +57,7 @@ def ask_transformers(
             "head_tokens": HEAD_TOKENS,
         }
         (scratch / "request.json").write_text(json.dumps(request))
-        (scratch / "config.json").write_text(json.dumps(checkpoint.settings))  # with hf_overrides applied
+        (scratch / "config.json").write_text(json.dumps(files.settings))  # with hf_overrides applied
         # -P keeps this folder off the path, where its modules could hide a library's.
         worker = [python, "-P", str(Path(__file__).with_name("transformers_worker.py")), folder]
         if status := subprocess.run(worker).returncode:

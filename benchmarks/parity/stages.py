@@ -41,11 +41,11 @@ def stage_names(config: DecoderConfig) -> list[str]:
     return ["the embedding", *layers, "the final norm and head"]
 
 
-def run_stages(checkpoint: ModelFiles, options: Options, token_ids: list[int], streams: np.ndarray) -> list[np.ndarray]:
+def run_stages(files: ModelFiles, options: Options, token_ids: list[int], streams: np.ndarray) -> list[np.ndarray]:
     """`streams` are [layers + 1, tokens, hidden]: the residual stream before each layer, and after the last."""
     device, group = find_device(None, options.tensor_parallel_size), find_group(options.tensor_parallel_size)
-    model = Decoder(checkpoint.config, device.dtype(options.dtype))
-    load_weights(model, None, checkpoint, options.load_format, group)
+    model = Decoder(files.config, device.dtype(options.dtype))
+    load_weights(model, None, files, options.load_format, group)
     count, size = len(token_ids), max(64, 1 << (len(token_ids) - 1).bit_length())
     limits = Limits(size, max_num_seqs=1, max_num_batched_tokens=size, kv_cache_tokens=size, num_snapshot_slots=0)
     batch, sizes = _one_prompt(token_ids, limits, model.config.window_size), pool_sizes(limits)

@@ -1,4 +1,4 @@
-"""A dense Qwen3.5 checkpoint as a float32 GGUF file. Its vocabulary is made up, as the prompts are token ids."""
+"""A dense Qwen3.5 model as a float32 GGUF file. Its vocabulary is made up, as the prompts are token ids."""
 
 from pathlib import Path
 from types import MappingProxyType
@@ -42,10 +42,10 @@ def write_gguf(folder: Path, path: Path) -> None:
         import gguf
     except ImportError:
         raise SystemExit("llama.cpp reads GGUF files. To write one, run: pip install gguf") from None
-    checkpoint = ModelFiles(folder, None, None)
+    files = ModelFiles(folder, None, None)
     writer = gguf.GGUFWriter(path, "qwen35", use_temp_file=True)
-    _describe(writer, checkpoint.config)
-    for name, _, stored in read_weights(Decoder(checkpoint.config, "float32"), None, checkpoint):
+    _describe(writer, files.config)
+    for name, _, stored in read_weights(Decoder(files.config, "float32"), None, files):
         block = ""
         if name.startswith("layers."):
             _, index, name = name.split(".", 2)

@@ -11,8 +11,7 @@ from hybridlm.engine.request import RequestRules
 from hybridlm.engine.saver import CacheSaver
 from hybridlm.inputs import load_tokenizer
 from hybridlm.inputs.images import ImageSettings
-from hybridlm.loading.generation_config import sampling_defaults
-from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.model_files import ModelFiles, sampling_defaults
 from hybridlm.loading.vision import Vision, find_vision
 from hybridlm.loading.weights import load_weights, parameters, randomize_weights
 from hybridlm.models.decoder import Decoder

@@ -8,9 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import StepContext
-from hybridlm.layers.convolution import CausalConvolution
 from hybridlm.layers.dense import Linear, RMSNorm, project_each
-from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
+from hybridlm.layers.recurrent import CausalConvolution, RecurrentConfig, RecurrentPool, Rule
 from hybridlm.layers.weight import parameter
 from hybridlm.parallel.split import Section
 from pallas_kernels import gated_delta, gates

@@ -9,11 +9,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import StepContext
-from hybridlm.layers.convolution import CausalConvolution
 from hybridlm.layers.dense import Linear, project_each
-from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool, Rule
+from hybridlm.layers.recurrent import CausalConvolution, RecurrentConfig, RecurrentPool, Rule
 from hybridlm.layers.weight import parameter
-from hybridlm.parallel import collectives
+from hybridlm.parallel import group
 from hybridlm.parallel.split import Section
 from pallas_kernels import gates, ssd
 from pallas_kernels.ssd import replay
@@ -43,12 +42,12 @@ class GroupNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        devices, tokens = collectives.num_devices(), len(x)
+        devices, tokens = group.num_devices(), len(x)
         grouped = x.reshape(tokens, max(1, self.groups // devices), -1)
         squares = jnp.mean(grouped * grouped, axis=2)
         if devices > self.groups:
-            by_group = collectives.joined(squares).reshape(tokens, self.groups, -1).mean(axis=2)
-            squares = by_group[:, collectives.rank() * self.groups // devices, None]
+            by_group = group.joined(squares).reshape(tokens, self.groups, -1).mean(axis=2)
+            squares = by_group[:, group.rank() * self.groups // devices, None]
         return (grouped * jax.lax.rsqrt(squares[:, :, None] + self.eps)).reshape(x.shape) * self.weight[...]
 
 

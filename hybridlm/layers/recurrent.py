@@ -1,4 +1,4 @@
-"""What the recurrent mixers have in common: the shape of a state, its pool, and a step through the kernels."""
+"""What the recurrent mixers share: a state and its pool, the short convolution, and a step through the kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.batch import PoolSizes, StepContext
+from hybridlm.layers.weight import parameter
+from hybridlm.parallel.group import num_devices
 from hybridlm.parallel.split import Section, Split
-from pallas_kernels import Backend
+from pallas_kernels import Backend, convolution
 from pallas_kernels.gated_delta import replay
 from pallas_kernels.rows import read_rows, write_rows
 
@@ -22,7 +25,7 @@ class RecurrentPool(NamedTuple):
     ring: replay.Ring | None  # by row. A decoding row's state is its slot with its ring's live entries applied
 
     def settle(
-        self, row: jax.Array, ring_count: jax.Array, read_slot: jax.Array, write_slot: jax.Array, backend: Backend
+        self, row: jax.Array, ring_count: jax.Array, read_slot: jax.Array, write_slot: jax.Array, *, backend: Backend
     ) -> Self:
         """Write a row's whole state to `write_slot`."""
         if self.ring is None:
@@ -80,6 +83,30 @@ class RecurrentConfig(ABC):
         by_channel: Any = Split(2, self.channels)
         ring = replay.Ring(updates=by_head, keys=by_key_head, log_gates=by_head)
         return RecurrentPool(by_head, by_channel, ring if sizes.ring_length else None)
+
+
+class CausalConvolution(nnx.Module):
+    """With its SiLU. The heads of the first `len(lengths)` sections, all of one size, are scaled to those lengths."""
+
+    def __init__(
+        self, channels: tuple[Section, ...], width: int, *, bias: bool = False, lengths: tuple[float, ...] = ()
+    ) -> None:
+        self.channels = channels
+        self.lengths = lengths
+        self.weight = parameter(channels, 1, width)
+        self.bias = parameter(channels) if bias else None
+
+    def __call__(self, x: jax.Array, pool: jax.Array, context: StepContext) -> tuple[list[jax.Array], jax.Array]:
+        """x: [T, C]; pool: [slots, width - 1, C]. Returns [T, heads, size] for each section, and the updated pool."""
+        widths = tuple(section.part_length(num_devices()) for section in self.channels)
+        parts = convolution.Parts(widths, self.channels[0].width, self.lengths)
+        operands = x, self.weight[...][:, 0], None if self.bias is None else self.bias[...], pool
+        batch = context.batch
+        if batch.prefill is None:
+            out, pool = convolution.decode(*operands, batch.decode.slots, parts=parts, backend=context.backend)
+        else:
+            out, pool = convolution.prefill(*operands, batch.prefill.windows, parts=parts, backend=context.backend)
+        return [part.reshape(len(x), -1, section.width) for part, section in zip(out, self.channels, strict=True)], pool
 
 
 class Rule(NamedTuple):

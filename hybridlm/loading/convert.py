@@ -23,10 +23,10 @@ def convert_model(options: Options, destination: str | os.PathLike[str]) -> None
         is_new = not folder.exists()
         if not is_new and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{destination} exists already. Give a new folder, or an empty one.")
-        checkpoint = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
+        files = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
         (folder / CONVERTED_DATA).mkdir(parents=True)  # of two runs at once, only one gets past this
         try:
-            _write(checkpoint, options, folder)
+            _write(files, options, folder)
         except BaseException:
             _empty(folder)
             if is_new:
@@ -44,19 +44,19 @@ def _empty(folder: Path) -> None:
             path.unlink()
 
 
-def _write(checkpoint: ModelFiles, options: Options, folder: Path) -> None:
-    model = Decoder(checkpoint.config, "bfloat16" if options.dtype == "auto" else options.dtype)
-    vision = find_vision(checkpoint, options, model.dtype)
+def _write(files: ModelFiles, options: Options, folder: Path) -> None:
+    model = Decoder(files.config, "bfloat16" if options.dtype == "auto" else options.dtype)
+    vision = find_vision(files, options, model.dtype)
     tower = vision.tower if isinstance(vision, Vision) else None
-    weights = read_weights(model, tower, checkpoint)
+    weights = read_weights(model, tower, files)
     keep = options.dtype == "auto"
     write_weights(folder, ((name, whole if keep else whole.astype(param.dtype)) for name, param, whole in weights))
-    for path in checkpoint.small_files():
-        copy = folder / path.relative_to(checkpoint.folder)
+    for path in files.small_files():
+        copy = folder / path.relative_to(files.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
     outdated = {"quantization_config", *(["vision_config"] if tower is None else [])}
-    settings = {key: value for key, value in checkpoint.settings.items() if key not in outdated}
+    settings = {key: value for key, value in files.settings.items() if key not in outdated}
     # Last, as no folder loads without it.
     sync(*folder.rglob("*"), folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=2))

@@ -1,4 +1,4 @@
-"""The converted weights: a manifest, and Orbax checkpoints of the whole parameters under the engine's own names.
+"""The converted weights: a manifest, and the whole parameters under the engine's own names, stored by Orbax.
 
 docs/models.md describes the format.
 """
@@ -14,8 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from hybridlm.loading.model_files import CONVERTED_DATA, CONVERTED_MANIFEST, ModelFiles
-from hybridlm.loading.storage import restore_arrays, save_arrays
-from hybridlm.models.sources import MISMATCH_ADVICE, Reading
+from hybridlm.loading.storage import Reading, check_shape, missing_tensor, restore_arrays, save_arrays
 
 FORMAT = "hybridlm weights"
 VERSION = 1
@@ -45,33 +44,30 @@ def _save_part(folder: Path, number: int, part: dict[str, np.ndarray]) -> None:
 class ConvertedWeights:
     """Holds one part at a time, so read them in order."""
 
-    def __init__(self, checkpoint: ModelFiles) -> None:
-        manifest = checkpoint.read_json(CONVERTED_MANIFEST)
+    def __init__(self, files: ModelFiles) -> None:
+        manifest = files.read_json(CONVERTED_MANIFEST)
         if manifest.get("format") != FORMAT or not isinstance(manifest.get("tensors"), dict):
             raise ValueError(
-                f"{checkpoint.folder} holds no converted weights: {CONVERTED_MANIFEST} is missing or not as it was "
+                f"{files.folder} holds no converted weights: {CONVERTED_MANIFEST} is missing or not as it was "
                 "written. `hybridlm convert` makes them."
             )
         if manifest.get("version") != VERSION:
             raise ValueError(
-                f"The weights in {checkpoint.folder} have format version {manifest.get('version')!r}, and this release "
+                f"The weights in {files.folder} have format version {manifest.get('version')!r}, and this release "
                 f"reads up to version {VERSION}. Upgrade hybridlm."
             )
         self._records = manifest["tensors"]
-        self._data = checkpoint.fetch([f"{CONVERTED_DATA}/*"]) / CONVERTED_DATA
+        self._data = files.fetch([f"{CONVERTED_DATA}/*"]) / CONVERTED_DATA
         self._held: dict[str, np.ndarray] = {}
 
     def find(self, name: str, shape: tuple[int, ...]) -> Reading:
         match self._records.get(name):
             case {"part": int(part), "shape": [*stored], "crc32": checksum}:
-                if tuple(stored) != shape:
-                    raise ValueError(
-                        f"The tensor {name} has shape {tuple(stored)}, but config.json needs {shape}. {MISMATCH_ADVICE}"
-                    )
+                check_shape(name, tuple(stored), shape)
                 if not (self._data / str(part)).is_dir():
                     raise self._damaged(part, "It is missing")
                 return Reading(str(part), partial(self._read, name, part, checksum))
-        raise ValueError(f"The tensor {name} is missing from {CONVERTED_MANIFEST}. {MISMATCH_ADVICE}")
+        raise missing_tensor(name, CONVERTED_MANIFEST)
 
     def _read(self, name: str, part: int, checksum: int, _dtype: DTypeLike) -> np.ndarray:
         if name not in self._held:

@@ -1,17 +1,20 @@
-"""Finds a model's files, on disk or on the hub, and reads its settings."""
+"""Finds a model's files, on disk or on the hub, and reads its settings with `hf_overrides` applied."""
 
 import json
 import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from hybridlm.inputs.validation import integer
 from hybridlm.loading import quantization
-from hybridlm.loading.overrides import overridden
 from hybridlm.models.families import FAMILIES, Family, qwen_vision
+from hybridlm.models.positions import ROTARY_KEYS, ROTARY_SECTIONS, rotary_parameters
+from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source
+from hybridlm.sampling_params import SamplingParams
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo_model"
 CONVERTED_MANIFEST = "hybridlm_weights.json"
@@ -24,6 +27,11 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.py")
 _DECIDING_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json"),
+)
+# The keys that vLLM takes from generation_config.json, each with its name in `SamplingParams`.
+_SAMPLING_KEYS = MappingProxyType(
+    {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+    | {"max_new_tokens": "max_tokens"}
 )
 
 
@@ -46,7 +54,7 @@ class ModelFiles:
             self.folder = self._download_small_files()
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
-        self.settings = overridden(self.read_json("config.json"), hf_overrides or {})
+        self.settings = _overridden(self.read_json("config.json"), hf_overrides or {})
         self._family = self._find_family()
         self.model_type: str = self.settings["model_type"]
         self.architectures: list[str] = self.settings.get("architectures") or []
@@ -99,7 +107,7 @@ class ModelFiles:
         for name in names:
             if not (folder / name).is_file():
                 raise ValueError(
-                    f"The weight file {name} is missing from {self._name}. Download the checkpoint again in "
+                    f"The weight file {name} is missing from {self._name}. Download the model again in "
                     "safetensors format, or pass load_format='dummy' for random weights."
                 )
         return [folder / name for name in names]
@@ -156,3 +164,53 @@ class ModelFiles:
                 f"The model {self._name!r} is not a folder, and fetching it from the Hugging Face hub failed. "
                 f"Check the name and your connection, or try 'demo'. The hub client said: {error}"
             ) from error
+
+
+def sampling_defaults(model: str, file: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Keywords of `SamplingParams`, from the content of generation_config.json."""
+    defaults = {name: file[key] for key, name in _SAMPLING_KEYS.items() if file.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise ValueError(
+            f"In generation_config.json of {model}: {error} Pass generation_config='vllm' to ignore these defaults."
+        ) from None
+    return MappingProxyType(defaults)
+
+
+def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged key by key. A change goes to the place that is read, or the file would silently win."""
+    if isinstance(text := config.get("text_config"), Mapping) and text:
+        for_text: Any = {key: value for key, value in overrides.items() if _is_decoder_key(key, config, text)}
+        config = {**config, "text_config": _merged(text, for_text)}
+        overrides = {key: value for key, value in overrides.items() if key in config or key not in for_text}
+    elif isinstance(for_text := overrides.get("text_config"), Mapping):  # a release for text alone has it at the top
+        overrides = {**{key: value for key, value in overrides.items() if key != "text_config"}, **for_text}
+    return _merged(config, overrides)
+
+
+def _is_decoder_key(key: str, config: Mapping[str, Any], text: Mapping[str, Any]) -> bool:
+    if key in text or key in ROTARY_KEYS:
+        return key != "model_type"
+    return key not in config and not key.endswith(("_config", "_token_id"))
+
+
+def _merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(values)
+    for key, change in changes.items():
+        both_objects = isinstance(change, Mapping) and isinstance(values.get(key), Mapping)
+        result[key] = _merged(values[key], change) if both_objects and key not in ROTARY_KEYS else change
+    if not changes.keys().isdisjoint(ROTARY_KEYS):
+        rotary = _merged_rotary(values, changes)
+        result = {key: value for key, value in result.items() if key not in ROTARY_KEYS} | {"rope_parameters": rotary}
+    return result
+
+
+def _merged_rotary(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The file and the change may spell these in different ways."""
+    rotary, changed = rotary_parameters(Settings(values)), rotary_parameters(Settings(changes))
+    if any(changes.get(key, {}) is None for key in ROTARY_SECTIONS):
+        rotary["rope_type"] = "default"
+    if "factor" in changed and "rope_type" not in changed and rotary.get("rope_type", "default") == "default":
+        raise ValueError("hf_overrides gives a rotary factor, which does nothing without a rope_type such as 'yarn'.")
+    return rotary | changed

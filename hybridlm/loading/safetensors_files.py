@@ -1,4 +1,4 @@
-"""Finds a parameter's tensors in a checkpoint's safetensors files, and puts them together."""
+"""Finds a parameter's tensors in a model's safetensors files, and puts them together."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from hybridlm.loading import quantization
 from hybridlm.loading.model_files import ModelFiles
-from hybridlm.models.sources import EACH_EXPERT, MISMATCH_ADVICE, Reading, Source
+from hybridlm.loading.storage import Reading, check_shape, missing_tensor
+from hybridlm.models.sources import EACH_EXPERT, Source
 
 _FLOATS = MappingProxyType({"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32})
 _FP8 = "F8_E4M3"
@@ -34,17 +35,17 @@ class _Stored(NamedTuple):
 
 
 class SafetensorsFiles:
-    def __init__(self, checkpoint: ModelFiles) -> None:
-        self._checkpoint = checkpoint
-        self._stored = {tensor.name: tensor for shard in checkpoint.shards() for tensor in _list_tensors(shard)}
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        self._stored = {tensor.name: tensor for shard in files.shards() for tensor in _list_tensors(shard)}
 
     def find(self, name: str, shape: tuple[int, ...]) -> Reading:
         """Checks names, shapes and dtypes, and reads nothing yet."""
-        sources = self._checkpoint.tensor_sources(name)
+        sources = self._files.tensor_sources(name)
         first_names = [source.name.replace(EACH_EXPERT, "0") for source in sources]
         found = [pair for pair in zip(sources, first_names, strict=True) if pair[1] in self._stored]
         if not found:
-            raise _missing(" or ".join(first_names))
+            raise missing_tensor(" or ".join(first_names))
         source, first = found[0]
         file = self._stored[first].shard.name
         if EACH_EXPERT not in source.name:
@@ -54,7 +55,7 @@ class SafetensorsFiles:
 
     def check_head_is_tied(self) -> None:
         """Fine-tuning tools can save a head of its own and leave the config as it was."""
-        config = self._checkpoint.config
+        config = self._files.config
         if "lm_head.weight" in self._stored:
             shape = config.vocab_size, config.hidden_size
             head, embeddings = (self.find(f"{name}.weight", shape) for name in ("lm_head", "embed_tokens"))
@@ -65,7 +66,7 @@ class SafetensorsFiles:
                 )
 
     def _reader(self, source: Source, shape: tuple[int, ...]) -> Callable[[DTypeLike], np.ndarray]:
-        block = self._checkpoint.fp8_block if len(shape) > 1 else None
+        block = self._files.fp8_block if len(shape) > 1 else None
         tensor = self._checked(source.name, source.stored_shape(shape), allow_fp8=block is not None)
         if block is None or tensor.dtype != _FP8:
             return lambda _: source.select(tensor.read())
@@ -74,13 +75,10 @@ class SafetensorsFiles:
 
     def _checked(self, name: str, shape: tuple[int, ...], *, allow_fp8: bool = False) -> _Stored:
         if (tensor := self._stored.get(name)) is None:
-            raise _missing(name)
+            raise missing_tensor(name)
         if tensor.dtype not in _FLOATS and not (allow_fp8 and tensor.dtype == _FP8):
             raise ValueError(f"The tensor {name} is stored as {tensor.dtype}. {quantization.ADVICE}")
-        if tensor.shape != shape:
-            raise ValueError(
-                f"The tensor {name} has shape {tensor.shape}, but config.json needs {shape}. {MISMATCH_ADVICE}"
-            )
+        check_shape(name, tensor.shape, shape)
         return tensor
 
 
@@ -109,7 +107,3 @@ def _list_tensors(shard: Path) -> list[_Stored]:
         _Stored(shard, name, tuple(entry["shape"]), entry["dtype"], start + entry["data_offsets"][0])
         for name, entry in header.items()
     ]
-
-
-def _missing(name: str) -> ValueError:
-    return ValueError(f"The tensor {name} is missing from the checkpoint. {MISMATCH_ADVICE}")

@@ -1,11 +1,32 @@
-"""Named arrays to an Orbax checkpoint and back, and onto the disk for good."""
+"""Stored arrays: how a reader hands one over, named ones through Orbax and back, and onto the disk for good."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
+
+_MISMATCH_ADVICE = "Check that config.json and the weights belong to the same model, or download it again."
+
+
+class Reading(NamedTuple):
+    """A parameter that has been found."""
+
+    file: str
+    read: Callable[[DTypeLike], np.ndarray]
+    """Takes the dtype for FP8 to become. Any other stays as it is stored."""
+
+
+def missing_tensor(name: str, place: str = "the model's files") -> ValueError:
+    return ValueError(f"The tensor {name} is missing from {place}. {_MISMATCH_ADVICE}")
+
+
+def check_shape(name: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if stored != needed:
+        raise ValueError(f"The tensor {name} has shape {stored}, but config.json needs {needed}. {_MISMATCH_ADVICE}")
 
 
 def save_arrays(folder: Path, arrays: dict[str, np.ndarray], *, compress: bool = True) -> None:

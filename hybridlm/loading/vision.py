@@ -22,19 +22,19 @@ class Vision(NamedTuple):
     settings: ImageSettings
 
 
-def find_vision(checkpoint: ModelFiles, options: Options, dtype: DTypeLike) -> Vision | NoImages:
+def find_vision(files: ModelFiles, options: Options, dtype: DTypeLike) -> Vision | NoImages:
     """The tower has only shapes so far."""
     limit = (options.limit_mm_per_prompt or {}).get("image", DEFAULT_IMAGES_PER_PROMPT)
-    if not checkpoint.settings.get("vision_config"):
+    if not files.settings.get("vision_config"):
         return NO_TOWER
     if not limit:
         return NoImages("limit_mm_per_prompt allows none")
-    processor = checkpoint.image_processor()
+    processor = files.image_processor()
     if not processor:
         logger.warning("Only text is served: the model has a vision tower, but no preprocessor_config.json.")
         return NoImages("the model has no preprocessor_config.json")
-    config = qwen_vision.tower_config(checkpoint.settings, checkpoint.config.hidden_size)
-    token_id, video_token_id = qwen_vision.placeholder_ids(checkpoint.settings, checkpoint.config.vocab_size)
+    config = qwen_vision.tower_config(files.settings, files.config.hidden_size)
+    token_id, video_token_id = qwen_vision.placeholder_ids(files.settings, files.config.vocab_size)
     settings = read_settings(
         processor,
         options.mm_processor_kwargs or {},

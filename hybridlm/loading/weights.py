@@ -1,4 +1,4 @@
-"""Fills a model that has only shapes, from a checkpoint or with random values."""
+"""Fills a model that has only shapes, from its files or with random values."""
 
 import math
 from collections.abc import Iterator
@@ -36,25 +36,25 @@ def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
 
 
 def read_weights(
-    model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str = "auto"
+    model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str = "auto"
 ) -> Iterator[tuple[str, Parameter, np.ndarray]]:
     """Check every tensor's name and shape, then give each parameter's name and whole value, one at a time.
 
     A value has the dtype that it is stored in, or the parameter's if that is FP8.
     """
-    converted = load_format == "orbax" or (load_format == "auto" and checkpoint.is_converted)
-    files = ConvertedWeights(checkpoint) if converted else SafetensorsFiles(checkpoint)
+    converted = load_format == "orbax" or (load_format == "auto" and files.is_converted)
+    reader = ConvertedWeights(files) if converted else SafetensorsFiles(files)
     params = parameters(model)
-    readings = {name: files.find(name, param.whole_shape) for name, param in params.items()}
+    readings = {name: reader.find(name, param.whole_shape) for name, param in params.items()}
     if tower is not None:
         tower_params = {TOWER_PREFIX + name: param for name, param in parameters(tower).items()}
         try:
-            readings |= {name: files.find(name, param.whole_shape) for name, param in tower_params.items()}
+            readings |= {name: reader.find(name, param.whole_shape) for name, param in tower_params.items()}
         except ValueError as error:
             raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
         params |= tower_params
-    if model.lm_head is None and isinstance(files, SafetensorsFiles):
-        files.check_head_is_tied()
+    if model.lm_head is None and isinstance(reader, SafetensorsFiles):
+        reader.check_head_is_tied()
     sizes = {name: size_in_bytes(param) for name, param in params.items()}
     total = sum(sizes.values())
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
@@ -65,9 +65,9 @@ def read_weights(
 
 
 def load_weights(
-    model: Decoder, tower: VisionTower | None, checkpoint: ModelFiles, load_format: str, group: DeviceGroup
+    model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str, group: DeviceGroup
 ) -> None:
-    for _, param, whole in read_weights(model, tower, checkpoint, load_format):
+    for _, param, whole in read_weights(model, tower, files, load_format):
         param.fill(whole, group)
 
 

@@ -1,1 +1,1 @@
-"""One decoder driven by a list of layer kinds, a small file per family, and the loading of checkpoints."""
+"""One decoder driven by a list of layer kinds, and a small file for each family, which reads its config.json."""

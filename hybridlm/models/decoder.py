@@ -15,7 +15,7 @@ from hybridlm.layers.dense import Linear, RMSNorm
 from hybridlm.layers.experts import ExpertsConfig
 from hybridlm.layers.mlp import MLPConfig
 from hybridlm.layers.recurrent import RecurrentConfig, RecurrentPool
-from hybridlm.parallel import collectives
+from hybridlm.parallel import group
 from hybridlm.parallel.split import Section
 
 type MixerConfig = AttentionConfig | RecurrentConfig
@@ -96,7 +96,7 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         table = self.embed_tokens.weight
-        return collectives.total(table.rows(tokens - collectives.rank() * table.shape[0]))
+        return group.total(table.rows(tokens - group.rank() * table.shape[0]))
 
     def __call__(self, embeddings: jax.Array, pools: Pools, context: StepContext) -> tuple[jax.Array, Pools]:
         """embeddings: [T, hidden]. Returns the residual stream, float32 [T, hidden], and the updated pools."""
@@ -119,8 +119,8 @@ class Decoder(nnx.Module):
 
     def logits(self, residual: jax.Array) -> jax.Array:
         own = (self.lm_head or self.embed_tokens)(self.norm(residual), jnp.float32)
-        return collectives.joined(own)[:, : self.config.vocab_size] * self.config.logit_scale
+        return group.joined(own)[:, : self.config.vocab_size] * self.config.logit_scale
 
     def _add(self, residual: jax.Array, term: jax.Array) -> jax.Array:
         """`term` is this device's share of a layer's output."""
-        return residual + collectives.total(term).astype(jnp.float32) * self.config.residual_scale
+        return residual + group.total(term).astype(jnp.float32) * self.config.residual_scale

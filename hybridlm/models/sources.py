@@ -1,22 +1,12 @@
-"""Where a checkpoint keeps a parameter."""
+"""Where a model's files keep a parameter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from jax.typing import DTypeLike
 
 EACH_EXPERT = "{expert}"
-MISMATCH_ADVICE = "Check that config.json and the weights belong to the same model, or download it again."
-
-
-class Reading(NamedTuple):
-    """A parameter that has been found."""
-
-    file: str
-    read: Callable[[DTypeLike], np.ndarray]
-    """Takes the dtype for FP8 to become. Any other stays as it is stored."""
 
 
 class Source(NamedTuple):

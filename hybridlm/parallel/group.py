@@ -1,4 +1,7 @@
-"""The devices that share a model: puts arrays on them, and runs a function on each."""
+"""The devices that share a model: puts arrays on them, and runs a function on each.
+
+Inside such a function, a layer may call `rank`, `num_devices`, `total` and `joined`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from hybridlm.parallel.collectives import AXIS
 from hybridlm.parallel.split import Split
+
+AXIS = "tensor"
 
 
 class DeviceGroup:
@@ -42,8 +46,8 @@ class DeviceGroup:
     def place(self, whole: np.ndarray | jax.Array, split: Split, dtype: DTypeLike) -> jax.Array:
         """Each part goes straight to its device, one after another."""
         parts = []
-        for rank, device in enumerate(self._devices):
-            part = split.part(whole, rank, self.size)
+        for index, device in enumerate(self._devices):
+            part = split.part(whole, index, self.size)
             # Always a copy: a CPU device may keep the memory that it is given, and that may be a mapped file.
             part = np.array(part, dtype, order="C") if isinstance(part, np.ndarray) else part.astype(dtype)
             parts.append(jax.device_put(part, device).block_until_ready())
@@ -54,6 +58,23 @@ class DeviceGroup:
         """`function` sees one device's parts. It must give the same on all devices for a result that is replicated."""
         in_specs, out_specs = jax.tree.map(_spec, (splits, result_splits))
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def rank() -> jax.Array:
+    return jax.lax.axis_index(AXIS)
+
+
+def num_devices() -> int:
+    return jax.lax.axis_size(AXIS)
+
+
+def total(x: jax.Array) -> jax.Array:
+    return x if num_devices() == 1 else jax.lax.psum(x, AXIS)
+
+
+def joined(x: jax.Array) -> jax.Array:
+    """Every device's `x`, end to end along the last axis."""
+    return x if num_devices() == 1 else jax.lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)
 
 
 def gather(spread: jax.Array, split: Split) -> np.ndarray:

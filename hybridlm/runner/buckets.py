@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from hybridlm.scheduler import Limits
 
 _FREE_CPU_WORK = 100_000_000
-"""Tokens times parameters that a CPU gets through in a few milliseconds. No bucket is worth compiling for less."""
+"""Tokens times parameters that a CPU gets through in a few milliseconds. A bucket that saves less is not compiled."""
 _STEP_TOKENS = 32
 """On a CPU, reading the weights for one more step costs about what this many tokens do."""
 
@@ -17,7 +17,7 @@ class Buckets(NamedTuple):
     queries: list[int]
     """Positions that are scored at once. The logits of the most fit in the sampler's workspace."""
     step_cost: int
-    """The padding, in tokens, that is worth one more step."""
+    """The padding, in tokens, that costs as much as one more step."""
 
     @classmethod
     def fit(cls, limits: Limits, num_parameters: int, *, on_gpu: bool) -> Self:

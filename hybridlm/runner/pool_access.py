@@ -42,16 +42,6 @@ def write(pools: Pools, indices: jax.Array, block: dict[str, jax.Array]) -> Pool
     return [written(pool) for pool in pools]
 
 
-def settle(
-    pools: Pools,
-    row: jax.Array,
-    ring_count: jax.Array,
-    read_slot: jax.Array,
-    write_slot: jax.Array,
-    *,
-    backend: Backend,
-) -> Pools:
-    return [
-        pool.settle(row, ring_count, read_slot, write_slot, backend) if isinstance(pool, RecurrentPool) else pool
-        for pool in pools
-    ]
+def settle(pools: Pools, *operands: jax.Array, backend: Backend) -> Pools:
+    """`operands` are those of `RecurrentPool.settle`."""
+    return [pool.settle(*operands, backend=backend) if isinstance(pool, RecurrentPool) else pool for pool in pools]

@@ -17,10 +17,9 @@ from hybridlm.parallel.group import DeviceGroup
 from hybridlm.parallel.split import REPLICATED
 from hybridlm.runner import pool_access, sampler, scorer
 from hybridlm.runner.definition import Definition, FlatModule, ProgramId
-from hybridlm.runner.packing import pack, padded
+from hybridlm.runner.packing import Wire, pack, padded
 from hybridlm.runner.row_settings import NUM_WORDS, sampler_inputs
 from hybridlm.runner.tower_programs import STAGES, TowerPrograms
-from hybridlm.runner.wire import Wire
 from hybridlm.scheduler import Limits, Plan
 from pallas_kernels import Backend
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hybridlm.runner.buckets import Buckets
-from hybridlm.runner.wire import Wire
+from hybridlm.runner.packing import Wire
 from tests.prompts import distinct_tokens, three_level_tree
 from tests.scheduler.simulation import Simulation
 

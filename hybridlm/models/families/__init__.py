@@ -16,7 +16,7 @@ class Family(Protocol):
         """Read `config.json`. A setting that is left out has the default that transformers gives it."""
 
     def tensor_sources(self, config: DecoderConfig, name: str) -> list[Source]:
-        """Where a checkpoint may keep the decoder's parameter `name`."""
+        """Where a model's files may keep the decoder's parameter `name`."""
 
 
 FAMILIES: tuple[Family, ...] = (qwen3_5, qwen3_5_moe, qwen3_next, granite, nemotron_h, llama, qwen3)

@@ -1,15 +1,15 @@
 """Granite 4.0-H: Mamba2 and attention, each followed by an MLP, with or without routed experts beside it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.experts import ExpertsConfig, RouterConfig
 from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.layers.mlp import MLPConfig
 from hybridlm.models.decoder import DecoderConfig, FeedForwardConfig, LayerConfig, MixerConfig
-from hybridlm.models.families import mamba2
+from hybridlm.models.families import llama, mamba2
 from hybridlm.models.positions import Positions, read_positions
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source, expert_sources, gate_or_up, in_layer, under
@@ -49,11 +49,9 @@ def tensor_sources(config: DecoderConfig, name: str) -> list[Source]:
     match in_layer(name):
         case (index, "mixer", rest) if isinstance(mixer := config.layers[index].mixer, Mamba2Config):
             return under([f"model.layers.{index}.mamba."], [mamba2.mixer_source(mixer, rest)])
-        case (index, "mixer", rest):
-            return [Source(f"model.layers.{index}.self_attn.{rest}")]
         case (index, "mlp", rest) if mlp := config.layers[index].mlp:
             return under([f"model.layers.{index}."], _mlp_sources(mlp, rest))
-    return [Source(name if name == "lm_head.weight" else f"model.{name}")]
+    return llama.tensor_sources(config, name)
 
 
 def _mamba(settings: Settings, hidden_size: int) -> MixerConfig:
@@ -74,20 +72,8 @@ def _mamba(settings: Settings, hidden_size: int) -> MixerConfig:
 
 
 def _attention(settings: Settings, hidden_size: int, positions: Positions | None) -> MixerConfig:
-    heads, kv_heads = settings.grouped("num_attention_heads", 32, "num_key_value_heads", None)
-    head_size = settings.head_size("head_dim", hidden_size // heads)
-    if positions:
-        positions.parameters.require("partial_rotary_factor", 1)
-    return AttentionConfig(
-        heads,
-        kv_heads,
-        head_size,
-        rotary_size=head_size if positions else 0,
-        rotary_base=positions.base if positions else 0,
-        rotary_scaling=positions.scaling if positions else None,
-        gated=False,
-        scale=settings.positive("attention_multiplier", 1),
-    )
+    scale = settings.positive("attention_multiplier", 1)
+    return replace(llama.attention(settings, hidden_size, positions), scale=scale)
 
 
 def _mlp(settings: Settings) -> FeedForwardConfig:

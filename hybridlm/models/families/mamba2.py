@@ -26,7 +26,7 @@ def step_limits(settings: Settings, key: str) -> tuple[float, float]:
 
 
 def mixer_source(config: Mamba2Config, name: str) -> Source:
-    """Checkpoints fuse the three input projections."""
+    """The released weights fuse the three input projections."""
     fused = ("in_proj_z.weight", "in_proj_xbc.weight", "in_proj_dt.weight")
     if name not in fused:
         return Source(name)
