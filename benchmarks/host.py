@@ -6,6 +6,7 @@ programs that take the same arrays and compute next to nothing. In the first, th
 and wakes to find its data driven out of the processor's caches.
 """
 
+import asyncio
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
@@ -17,12 +18,13 @@ import jax.numpy as jnp
 
 from benchmarks import common
 from benchmarks.timing import in_turns
-from hybridlm import LLM, RequestOutput, SamplingParams
+from hybridlm import LLM, AsyncLLM, RequestOutput, SamplingParams
 from hybridlm.inputs import Prompt
 from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.sampler import SamplerState
 
-type Door = Callable[[LLM, list[Prompt], SamplingParams], list[RequestOutput]]
+type Caller = Callable[[LLM, list[Prompt], SamplingParams], tuple[list[RequestOutput], float]]
+"""Returns the outputs, and the processor seconds of the thread that took the steps."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,29 +38,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = {"max_num_seqs": count, "max_num_batched_tokens": 2 * count, "kv_cache_tokens": count * (steps + 32)}
     llm = common.open_engine(arguments, **sizes, enforce_eager=True)
     prompts: list[Prompt] = [{"prompt_token_ids": [20 + index % 200, 20 + index // 200]} for index in range(count)]
-    doors: dict[str, Door] = {"generate": _generate, "engine.step": _step_by_step}
-    first, second = (door(llm, prompts, common.greedy(4)) for door in doors.values())
-    common.check_agreement(first, second, arguments)
+    callers: dict[str, Caller] = {"generate": _generate, "AsyncLLM": _from_tasks, "engine.step": _step_by_step}
+    first, *others = (caller(llm, prompts, common.greedy(4))[0] for caller in callers.values())
+    for other in others:
+        common.check_agreement(first, other, arguments)
 
-    def per_step(door: Door) -> float:
+    def per_step(caller: Caller) -> float:
         """Two lengths, so that admission and prefill cancel."""
         spent = []
         for new_tokens in (2, 2 + steps):
             llm.reset_prefix_cache()
-            start = time.thread_time()
-            door(llm, prompts, SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True))
-            spent.append(time.thread_time() - start)
+            spent.append(caller(llm, prompts, SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True))[1])
         return 1000 * (spent[1] - spent[0]) / steps
 
-    runs = {name: partial(per_step, door) for name, door in doors.items()}
+    runs = {name: partial(per_step, caller) for name, caller in callers.items()}
     real = in_turns(runs, arguments.repeats)
     _idle_the_device(llm, count)
     idle = in_turns(runs, 3 * arguments.repeats)
     print(f"{arguments.model} on {common.hardware()}, {count} requests, medians, ms a step")
     print(f"{'through':<14}{'real steps':>11}{'idle device':>13}")
-    for name in doors:
+    for name in callers:
         print(f"{name:<14}{real[name]:>11.2f}{idle[name]:>13.2f}")
-    common.write_report(arguments, {name: {"real_ms": real[name], "idle_ms": idle[name]} for name in doors})
+    common.write_report(arguments, {name: {"real_ms": real[name], "idle_ms": idle[name]} for name in callers})
 
 
 def _idle_the_device(llm: LLM, rows: int) -> None:
@@ -80,17 +81,37 @@ def _idle_the_device(llm: LLM, rows: int) -> None:
         programs._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
 
 
-def _generate(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> list[RequestOutput]:
-    return llm.generate(prompts, params, use_tqdm=False)
+def _generate(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> tuple[list[RequestOutput], float]:
+    start = time.thread_time()
+    return llm.generate(prompts, params, use_tqdm=False), time.thread_time() - start
 
 
-def _step_by_step(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> list[RequestOutput]:
+def _from_tasks(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> tuple[list[RequestOutput], float]:
+    """A task for each prompt reads every output, so the engine's thread wakes the event loop after each step."""
+    threaded = AsyncLLM.around(llm._core)
+
+    async def read(prompt: Prompt) -> RequestOutput:
+        async for output in threaded.generate(prompt, params):
+            last = output
+        return last
+
+    async def read_all() -> list[RequestOutput]:
+        return await asyncio.gather(*map(read, prompts))
+
+    outputs = asyncio.run(read_all())
+    seconds = threaded.thread.between_steps(lambda _: time.thread_time()).result()
+    threaded.shutdown()
+    return outputs, seconds
+
+
+def _step_by_step(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> tuple[list[RequestOutput], float]:
+    start = time.thread_time()
     for index, prompt in enumerate(prompts):
         llm.engine.add_request(str(index), prompt, params)
     outputs: list[RequestOutput] = []
     while llm.engine.has_unfinished_requests():
         outputs = llm.engine.step()
-    return sorted(outputs, key=lambda output: int(output.request_id))
+    return sorted(outputs, key=lambda output: int(output.request_id)), time.thread_time() - start
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A JAX serving engine for hybrid language models that computes each shared prefix once."""
 
+from hybridlm.async_llm import AsyncLLM
 from hybridlm.llm import LLM
 from hybridlm.outputs import CandidateScore, CompletionOutput, Logprob, RequestOutput, Stats
 from hybridlm.sampling_params import SamplingParams
@@ -7,6 +8,7 @@ from hybridlm.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CandidateScore",
     "CompletionOutput",
     "Logprob",

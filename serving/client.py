@@ -7,11 +7,20 @@ from typing import Any, Self
 import grpc
 from tqdm.auto import tqdm
 
-from hybridlm import CandidateScore, CompletionOutput, Logprob, RequestOutput, SamplingParams, Stats
-from hybridlm.engine import Conversation, ParamsPerPrompt, Prompt, as_conversations, as_prompts, build_each
-from serving.deltas import copy_of, join_deltas
-from serving.grpc.client_group import Group
+from hybridlm import CandidateScore, Logprob, RequestOutput, SamplingParams, Stats
+from hybridlm.engine import (
+    Conversation,
+    ParamsPerPrompt,
+    Prompt,
+    as_conversations,
+    as_prompts,
+    build_each,
+    copy_of,
+    empty_completion,
+    join_deltas,
+)
 from serving.grpc.client_messages import (
+    Group,
     SharedImages,
     candidate_score,
     chat_fields,
@@ -177,8 +186,7 @@ class _Answer:
         if request.HasField("shared_sampling_params_index"):
             params = group.shared_sampling_params[request.shared_sampling_params_index]
         self._completions = {
-            each: CompletionOutput(each, "", [], 0.0, [] if params.HasField("logprobs") else None, None, None)
-            for each in range(params.n)
+            each: empty_completion(each, with_logprobs=params.HasField("logprobs")) for each in range(params.n)
         }
 
     @property

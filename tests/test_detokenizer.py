@@ -8,9 +8,18 @@ from hypothesis import strategies as st
 
 from hybridlm.engine.detokenizer import Detokenizer, Vocabulary, token_text
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.request import RequestRules
+from hybridlm.engine.model_info import ModelInfo
 from hybridlm.inputs.text import TextEncoder
 from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
+
+
+class Reader(Detokenizer):
+    taken = ""
+
+    @property
+    def text(self):
+        self.taken += self.take_text()
+        return self.taken
 
 
 @cache
@@ -20,11 +29,11 @@ def vocabulary():
 
 
 def make(*stop, skip=True, **options):
-    return Detokenizer(vocabulary(), stop=stop, skip_special_tokens=skip, **options)
+    return Reader(vocabulary(), stop=stop, skip_special_tokens=skip, **options)
 
 
 def feed(detokenizer, ids):
-    """Appends until a stop, and checks that the text only grows."""
+    """Appends until a stop, and takes the text after each token."""
     for token_id in ids:
         before = detokenizer.text
         stop = detokenizer.append(token_id)
@@ -156,7 +165,7 @@ def count_sizes(monkeypatch, owner, name):
 @pytest.mark.parametrize(("text", "index", "most"), [("🙂", 0, 4), ("🙂", -1, 4), ("<|im_end|>", 0, 0)])
 def test_a_long_run_without_a_whole_character_is_not_decoded_again_and_again(monkeypatch, text, index, most):
     ids = [ids_of(text)[index]] * 1000
-    detokenizer = Detokenizer(Vocabulary(demo_tokenizer()), stop=["stop"], skip_special_tokens=True)
+    detokenizer = Reader(Vocabulary(demo_tokenizer()), stop=["stop"], skip_special_tokens=True)
     bytes_decoded = count_sizes(monkeypatch, codecs, "utf_8_decode")
     feed(detokenizer, ids[:-1])
     assert len(detokenizer.text) >= (len(ids) - 2 if most else 0)  # what is held back is searched at every token
@@ -177,7 +186,7 @@ def word_start_tokenizer(*pieces):
 def test_a_vocabulary_with_word_starts_and_byte_fallback():
     tokenizer = word_start_tokenizer("b", *(f"<0x{byte:02X}>" for byte in range(256)))
     ids = ids_of("a b🙂é  a</s> a", tokenizer)
-    detokenizer = Detokenizer(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
+    detokenizer = Reader(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
     feed(detokenizer, ids)
     detokenizer.finish()
     assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)
@@ -186,7 +195,7 @@ def test_a_vocabulary_with_word_starts_and_byte_fallback():
 def test_a_long_run_of_fallback_bytes_is_decoded_a_few_tokens_at_a_time(monkeypatch):
     tokenizer = word_start_tokenizer("<0xF0>")
     tokens_joined = count_sizes(monkeypatch, tokenizer, "convert_tokens_to_string")
-    detokenizer = Detokenizer(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
+    detokenizer = Reader(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
     feed(detokenizer, [6] * 1000)
     detokenizer.finish()
     assert (detokenizer.text, max(tokens_joined)) == ("\ufffd" * 1000, 16)
@@ -197,7 +206,7 @@ def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
     assert [token_text(tokenizer, token) for token in (4, 5, 6)] == ["a", " a", "\n"]
     assert [TextEncoder(tokenizer, 9).encode_continuation(text) for text in ("a", " a")] == [[4], [5]]
 
-    rules = RequestRules(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
-    request = RequestFactory(rules, None, 0, find_boundary=False).from_prompt("a", None)
-    request.completions[0].sequence.tokens = [*request.prompt.token_ids, 5, 5]
-    assert request.output().outputs[0].text == " a a"
+    model = ModelInfo(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
+    request = RequestFactory(model, None, 0, find_boundary=False).from_prompt("a", None)
+    request.sequences[0].tokens = [*request.prompt.token_ids, 5, 5]
+    assert request.take_delta(request.sequences[0]).text == " a a"

@@ -8,14 +8,14 @@ from hybridlm.engine.arguments import (
     as_prompts,
     build_each,
 )
+from hybridlm.engine.call import Call, SlowReader, Submission, Update
 from hybridlm.engine.core import Engine
+from hybridlm.engine.deltas import Delta, GrowingOutput, copy_of, empty_completion, join_deltas
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.job import Job
-from hybridlm.engine.request import Request, RequestRules
-from hybridlm.engine.scoring import ScoreRequest
-from hybridlm.engine.startup import EngineParts, start
+from hybridlm.engine.request import Request
+from hybridlm.engine.startup import start
+from hybridlm.engine.thread import EngineStopped
 from hybridlm.inputs import Prompt, Tokenizer
-from hybridlm.inputs.budget import Budget, Cancelled, OverBudget
 from hybridlm.inputs.chat import Chat
 from hybridlm.inputs.images import PreprocessedImage
 from hybridlm.inputs.images.photos import as_file
@@ -27,6 +27,5 @@ from hybridlm.inputs.validation import describe, integer, number, summarize, uns
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options
-from hybridlm.outputs import FinishReason
 from hybridlm.sampling_params import MAX_COMPLETIONS
 from hybridlm.saved_cache.folder import check_is_ours, holds_a_save

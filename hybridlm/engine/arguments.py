@@ -1,9 +1,9 @@
-"""`generate` and `chat` take one input or many, and one `SamplingParams` or one for each. `score` takes many."""
+"""Reads the arguments that `LLM`, `AsyncLLM` and the client have in common, such as one prompt or many."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from hybridlm.inputs.validation import describe
+from hybridlm.inputs.validation import describe, unsupported
 from hybridlm.sampling_params import SamplingParams
 
 type Conversation = Sequence[Mapping[str, Any]]
@@ -24,6 +24,35 @@ def as_candidates(candidates: Any) -> Iterable[Any]:
     if isinstance(candidates, str | bytes | Mapping | Set) or not isinstance(candidates, Iterable):
         raise ValueError(f"candidates must be a list of texts or of lists of token ids, not {describe(candidates)}.")
     return candidates
+
+
+def as_request_ids(request_id: str | Iterable[str]) -> Iterable[str]:
+    return list(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
+
+
+def check_request_id(request_id: object, in_use: Container[str]) -> None:
+    if not isinstance(request_id, str):
+        raise ValueError(f"request_id must be a string, got a {type(request_id).__name__}.")
+    if request_id in in_use:
+        raise ValueError(f"The request_id {request_id!r} belongs to an unfinished request.")
+
+
+def chat_options(prompt: object, tools: object, chat_template_kwargs: object) -> dict[str, Any]:
+    """Empty if `prompt` is no conversation."""
+    if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
+        if prompt and isinstance(prompt[0], str | int):
+            raise ValueError("Give one prompt or one list of messages. Token ids go in {'prompt_token_ids': [...]}.")
+        return {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+    if tools is not None or chat_template_kwargs is not None:
+        raise ValueError("tools and chat_template_kwargs apply to a conversation, not to a prompt.")
+    return {}
+
+
+def refuse_arguments(others: Mapping[str, object], known: Iterable[str]) -> None:
+    """Those of vLLM that we lack, such as `lora_request`, may be None."""
+    for name, value in others.items():
+        if value is not None:
+            raise unsupported("argument", name, known)
 
 
 def build_each[Built](inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Built]) -> list[Built]:

@@ -1,21 +1,25 @@
-"""The batching loop: plan a step, start it, and take in the step before while this one runs."""
+"""The engine: submit requests, abort them, and take steps that return what changed."""
 
 import logging
+import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 
 from hybridlm.cache import PrefixCache
 from hybridlm.engine.constraints.matching import ConstraintError
+from hybridlm.engine.deltas import Delta
+from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.interrupts import deferred_interrupt
-from hybridlm.engine.job import Job, Strand
-from hybridlm.engine.request import Completion
-from hybridlm.outputs import Stats
+from hybridlm.engine.request import Request
+from hybridlm.engine.saver import CacheSaver
+from hybridlm.outputs import FinishReason, Stats
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.scorer import Scores
 from hybridlm.scheduler import Limits, Plan, Scheduler, Seat, Sequence
@@ -23,61 +27,61 @@ from hybridlm.scheduler import Limits, Plan, Scheduler, Seat, Sequence
 logger = logging.getLogger(__name__)
 
 
-class _Step(NamedTuple):
+class _Pass(NamedTuple):
+    """A forward pass that the device has been given."""
+
     sampled: list[Seat]
     wait: Callable[[], Any]
-    """Returns when the step has ended, with its samples if it draws any."""
+    """Returns when the pass has ended, with a sample for each of `sampled`."""
     scored: list[Seat]
     scores: list[Scores]
 
 
 class Engine:
-    """Every method holds one lock, so threads take turns step by step."""
+    """Every method holds one lock, so threads take turns step by step. `factory` and `model` need no lock."""
 
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner, limits: Limits, factory: RequestFactory, saver: CacheSaver) -> None:
+        self.factory = factory
+        self.model = factory.model
         self.runner = runner
         self.scheduler = Scheduler(limits)
         self._limits = limits
-        self._strands: dict[Sequence, Strand] = {}
+        self._saver = saver
+        self._open: dict[Sequence, Request] = {}
         self._constrained: set[Sequence] = set()
-        self._listeners: dict[Job, Callable[[Any], None]] = {}
-        self._watched: set[Job] = set()
-        self._abandoned: list[Job] = []
-        self._in_flight: _Step | None = None
+        self._abandoned: list[Request] = []
+        self._in_flight: _Pass | None = None
+        # What the next step to return will report.
+        self._changed: dict[Sequence, Request] = {}
+        self._scored: list[Request] = []
         self._lock = threading.RLock()
         self._busy = 0  # how many changes and pauses this thread is inside
-        self._cached_tokens = 0  # of the finished requests
+        self._cached_tokens = 0
         self._generated_tokens = 0
 
     @property
     def idle(self) -> bool:
-        """Whether `step` has nothing to do."""
+        """Whether `step` has nothing to do or to report."""
         with self._lock:
-            return not self._strands and self._in_flight is None
+            return not (self._open or self._in_flight or self._changed or self._scored)
 
-    def submit[J: Job](
-        self, requests: Iterable[J], listener: Callable[[J], None] | None = None, *, every_token: bool = True
-    ) -> None:
-        """`listener` is called under the lock when a strand ends, and exactly once with the request finished.
+    def submit(self, requests: Iterable[Request], *, stream: bool = False) -> None:
+        """Queue requests of `factory`. Those submitted between the same two steps share their prefixes.
 
-        With `every_token`, it is called whenever the request has changed.
+        With `stream`, every step reports their new tokens. Without it, each completion has one delta, at its end.
         """
         with self._change():
             for request in requests:
-                if listener is not None:
-                    self._listeners[request] = listener
-                    if every_token:
-                        self._watched.add(request)
-                if request.finished:  # it has no candidates to score
-                    self._report(request)
-                for strand in request.strands:
-                    strand.job = request
-                    self._strands[strand.sequence] = strand
-                    if isinstance(strand, Completion) and strand.constraint:
-                        self._constrained.add(strand.sequence)
-                    self.scheduler.add(strand.sequence)
+                request.streams = stream
+                if not request.sequences:  # it has no candidates to score
+                    self._scored.append(request)
+                self._constrained.update(request.constraints)
+                for sequence in request.sequences:
+                    self._open[sequence] = request
+                    self.scheduler.add(sequence)
 
-    def abort(self, requests: Iterable[Job]) -> None:
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Free what they hold. The next step returns their last deltas. A request that is not open is passed over."""
         with self._lock:
             self._abandoned += requests
             # The garbage collector can close a stream in the middle of a step. That step's end then does the work.
@@ -85,10 +89,17 @@ class Engine:
                 with self._change():
                     pass
 
-    def step(self) -> None:
+    def step(self) -> list[Delta]:
+        """Start a forward pass, take in the one before while it runs, and return a delta for each change.
+
+        If it raises, the open requests end with an error, which the next step reports, and the cache is empty.
+        """
         with self._change():
             plan = self.scheduler.schedule(self.runner.buckets.trim)
-            result = self.runner.dispatch(plan, lambda sequence: self._completion(sequence).sampling)
+            for seat, _ in plan.admitted:
+                request = self._open[seat.sequence]
+                request.started_at = request.started_at or time.monotonic()
+            result = self.runner.dispatch(plan, lambda sequence: self._open[sequence].sampling(sequence))
             scores = self.runner.score(plan)
             previous, masks = self._in_flight, {}
             if self._constrained and any(seat.sequence in self._constrained for seat in plan.sampled):
@@ -96,23 +107,22 @@ class Engine:
                 self._take_in(previous)
                 previous, masks = None, self._masks(plan)
             wait = self.runner.sample(plan, result, masks) if plan.sampled else partial(jax.block_until_ready, result)
-            self._in_flight = _Step(plan.sampled, wait, plan.scored, scores) if plan else None
+            self._in_flight = _Pass(plan.sampled, wait, plan.scored, scores) if plan else None
             self._take_in(previous)
-
-    def reset_prefix_cache(self) -> None:
-        with self._change():
-            self.scheduler.reset_prefix_cache()
+            deltas = [request.take_delta(sequence) for sequence, request in self._changed.items()]
+            deltas += [request.scoring_delta() for request in self._scored]
+            self._changed, self._scored = {}, []
+        return deltas
 
     def stats(self) -> Stats:
         with self._lock:
             cache = self.scheduler.cache
-            unfinished = {strand.job for strand in self._strands.values()}
             return Stats(
                 **asdict(self.scheduler.counters),
-                cached_tokens=self._cached_tokens + sum(request.num_cached_tokens for request in unfinished),
+                cached_tokens=self._cached_tokens,
                 generated_tokens=self._generated_tokens,
                 running_sequences=self.scheduler.num_running,
-                waiting_sequences=len(self._strands) - self.scheduler.num_running,
+                waiting_sequences=len(self._open) - self.scheduler.num_running,
                 kv_tokens_running=cache.pages.capacity - cache.num_available_pages,
                 host_bytes_used=cache.host.bytes_used,
                 compilations=self.runner.programs.num_compiled,
@@ -122,9 +132,19 @@ class Engine:
                 num_snapshot_slots=cache.num_snapshot_slots,
             )
 
+    def reset_prefix_cache(self) -> None:
+        with self._change():
+            self.scheduler.reset_prefix_cache()
+
+    def save_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        self._saver.save(self, path)
+
+    def load_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        self._saver.load(self, path)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No request advances, starts or ends inside the block."""
+        """Inside the block, no other thread advances, starts or ends a request."""
         with self._lock:
             try:
                 self._busy += 1
@@ -142,121 +162,114 @@ class Engine:
 
     @contextmanager
     def _change(self) -> Iterator[None]:
-        """Ctrl-C waits for the change to end. Any other exception may leave it half done, so the loop starts afresh."""
+        """Ctrl-C waits for the change to end. Any other exception may leave it half done, so all starts afresh."""
         with self._lock, deferred_interrupt():
             self._busy += 1
             try:
                 yield
                 while self._abandoned and self._busy == 1:
-                    for strand in self._abandoned.pop().strands:
-                        if strand.sequence in self._strands:  # neither finished nor, after a Ctrl-C, never submitted
-                            strand.finish("abort")
-                            self._retire(strand)
+                    for sequence in self._abandoned.pop().sequences:
+                        if sequence in self._open:  # neither finished nor, after a Ctrl-C, never submitted
+                            self._retire(sequence, "abort")
             except BaseException:
                 self._start_afresh()
                 raise
             finally:
                 self._busy -= 1
 
-    def _completion(self, sequence: Sequence) -> Completion:
-        return cast(Completion, self._strands[sequence])
-
     def _masks(self, plan: Plan) -> dict[int, Any]:
         """By index in `plan.sampled`."""
         masks = {}
         for index, seat in enumerate(plan.sampled):
-            if seat.current and (completion := self._completion(seat.sequence)).constraint:
+            if seat.current and seat.sequence in self._constrained:
                 try:
-                    masks[index] = completion.allowed_tokens()
+                    masks[index] = self._open[seat.sequence].allowed_tokens(seat.sequence)
                 except ConstraintError as error:
                     self._fail(seat.sequence, f"its constraint cannot be followed: {error}")
         return masks
 
-    def _take_in(self, step: _Step | None) -> None:
-        if step is None:
+    def _take_in(self, finished: _Pass | None) -> None:
+        if finished is None:
             return
-        samples = step.wait()
-        for scores in step.scores:
+        samples = finished.wait()
+        for scores in finished.scores:
             scores.answer_queries()
-        broken = self._take_samples(step.sampled, samples) if step.sampled else []
-        broken += self._take_scores(step.scored)
-        for sequence in self.scheduler.reject(broken) if broken else ():
+        broken = self._take_samples(finished.sampled, samples) if finished.sampled else {}
+        broken |= self._take_scores(finished.scored)
+        for sequence in self.scheduler.reject(list(broken)) if broken else ():
             self._fail(sequence, "its logits are not finite")
 
-    def _take_samples(self, seats: list[Seat], samples: Any) -> list[Seat]:
-        """Returns the seats whose logits were not finite."""
+    def _take_samples(self, seats: list[Seat], samples: Any) -> dict[Seat, None]:
+        """Returns the seats whose logits were not finite. It runs for every token, so most tokens cost one call.
+
+        A seat that is listed several times gets several tokens, in order. Those after its end or a fault are dropped.
+        """
         tokens, finite, logprobs = (column.tolist() for column in samples[:3])
-        completions, accept, broken = cast(dict[Sequence, Completion], self._strands), self.scheduler.accept, []
+        requests, changed, accept = self._open, self._changed, self.scheduler.accept
+        broken: dict[Seat, None] = {}
         for index, seat in enumerate(seats):
             sequence = seat.sequence
-            if sequence.seat is not seat:  # `seat.current`, without the cost of a call for each token
+            if sequence.seat is not seat or seat in broken:
                 continue
             if not finite[index] or (sequence.queries and not self.scheduler.accept_scores(seat)):
-                broken.append(seat)
+                broken[seat] = None
                 continue
-            completion, token = completions[sequence], tokens[index]
+            request, token = requests[sequence], tokens[index]
             accept(seat, token)
-            if completion.logprobs is not None:
-                ranking = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
-                completion.record_ranking(logprobs[index], int(samples.ranks[index]), ranking)
-            completion.advance(token, logprobs[index])
             self._generated_tokens += 1
-            if completion.finish_reason is not None:
-                self._retire(completion)
-            elif self._watched and completion.job in self._watched:
-                self._listeners[completion.job](completion.job)
+            sequence.cumulative_logprob += logprobs[index]
+            if sequence.logprobs is not None:
+                top = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
+                sequence.logprobs.append(request.ranking(token, logprobs[index], int(samples.ranks[index]), top))
+            if request.streams:
+                changed[sequence] = request
+            if len(sequence.tokens) not in request.quiet_lengths or token in request.end_token_ids:
+                if len(sequence.tokens) == len(sequence.computed) + 1:
+                    self._cached_tokens += request.count_cached_tokens()
+                if reason := request.reason_to_end(sequence):
+                    self._retire(sequence, reason)
         return broken
 
-    def _take_scores(self, seats: list[Seat]) -> list[Seat]:
+    def _take_scores(self, seats: list[Seat]) -> dict[Seat, None]:
         """Returns the seats that have reached their end with a query unanswered."""
-        broken = []
+        broken: dict[Seat, None] = {}
         for seat in seats:
             if not seat.current:
                 continue
             if self.scheduler.accept_scores(seat):
-                strand = self._strands[seat.sequence]
-                strand.job.has_results = True
-                strand.finish("length")
-                self._retire(strand)
+                self._open[seat.sequence].has_results = True
+                self._retire(seat.sequence, "length")
             else:
-                broken.append(seat)
+                broken[seat] = None
         return broken
 
     def _fail(self, sequence: Sequence, cause: str) -> None:
-        strand = self._strands[sequence]
-        logger.error("Request %s ends with an error: %s.", strand.job.request_id, cause)
+        request = self._open[sequence]
+        logger.error("Request %s ends with an error: %s.", request.request_id, cause)
         if not sequence.draws:  # scores come all or none
-            self._abandoned.append(strand.job)
-        strand.finish("error")
-        self._retire(strand)
+            self._abandoned.append(request)
+        self._retire(sequence, "error")
 
-    def _retire(self, strand: Strand) -> None:
-        answered = strand.finish_reason in ("stop", "length") and strand.sequence.draws
-        self.scheduler.remove(strand.sequence, answered=answered)
-        del self._strands[strand.sequence]
-        strand.release()
-        self._constrained.discard(strand.sequence)
-        self._report(strand.job)
+    def _retire(self, sequence: Sequence, reason: FinishReason) -> None:
+        self.scheduler.remove(sequence, answered=reason in ("stop", "length") and sequence.draws)
+        self._close(sequence, reason)
 
-    def _report(self, request: Job) -> None:
-        if request in self._listeners:
-            self._listeners[request](request)
-        if request.finished:
-            self._listeners.pop(request, None)
-            self._watched.discard(request)
-            self._cached_tokens += request.num_cached_tokens
-            for strand in request.strands:
-                del strand.job
+    def _close(self, sequence: Sequence, reason: FinishReason) -> None:
+        request = self._open.pop(sequence)
+        self._constrained.discard(sequence)
+        sequence.finish_reason = reason
+        request.num_unfinished -= 1
+        if request.has_results:  # a preemption may have had more of the prompt computed
+            self._cached_tokens += request.count_cached_tokens()
+        if sequence.draws:
+            self._changed[sequence] = request
+        elif not request.num_unfinished:
+            self._scored.append(request)
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")
-        for strand in self._strands.values():
-            if strand.finish_reason is None:
-                strand.finish("error")
-        for request in {strand.job: None for strand in self._strands.values()}:
-            self._report(request)
-        self._strands.clear()
-        self._constrained.clear()
+        for sequence in list(self._open):
+            self._close(sequence, "error")
         self._in_flight = None
         self.scheduler = Scheduler(self._limits, self.scheduler.counters)
         self.runner.replace_pools()

@@ -33,7 +33,7 @@ def token_text(tokenizer: Tokenizer, token_id: int) -> str:
 
 
 class Detokenizer:
-    """The text of one output. `text` only grows: what may still be taken back is held until it is certain.
+    """The text of one output. What may still be taken back is held until it is certain.
 
     A special token that is skipped still counts for the stop strings if one of them spells it out in full.
     """
@@ -65,10 +65,9 @@ class Detokenizer:
         self._held = ""
         self._finished = False
 
-    @property
-    def text(self) -> str:
-        text = "".join(self._shown)
-        self._shown = [text]
+    def take_text(self) -> str:
+        """The text that has become certain since the last call."""
+        text, self._shown = "".join(self._shown), []
         return text
 
     def append(self, token_id: int, *, may_stop: bool = True, shown: bool = True) -> str | None:
@@ -93,8 +92,8 @@ class Detokenizer:
         return None
 
     def extend(self, token_ids: Iterable[int]) -> None:
-        """For an output that has no stop strings."""
-        for token_id in token_ids:
+        """For an output that has no stop strings. Tokens after `finish` are ignored."""
+        for token_id in () if self._finished else token_ids:
             if token_id not in self._skipped:
                 self._shown.append(self._decoder.feed(token_id))
 

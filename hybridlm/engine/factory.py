@@ -1,35 +1,40 @@
-"""Checks what a caller hands in and makes requests of it. Nothing here touches the running loop."""
+"""Checks what a caller hands in and makes requests of it. Any thread may call it, as it changes nothing that runs."""
 
 import copy
 import itertools
 import random
 from collections.abc import Mapping
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from hybridlm.engine.arguments import as_candidates
 from hybridlm.engine.constraints.matching import GrammarCompiler
-from hybridlm.engine.request import Request, RequestRules
-from hybridlm.engine.scoring import ScoreRequest
+from hybridlm.engine.model_info import ModelInfo
+from hybridlm.engine.request import Request
+from hybridlm.engine.scoring import CandidateTrie
 from hybridlm.inputs import Prompt, PromptEncoder, TokenizedPrompt
 from hybridlm.inputs.budget import Budget
+from hybridlm.runner.row_settings import TokenRules
 from hybridlm.sampling_params import SamplingParams
 
 
 class RequestFactory:
     def __init__(
-        self, rules: RequestRules, marker: str | None, seed: int, *, find_boundary: bool, allow_image_paths: bool = True
+        self, model: ModelInfo, marker: str | None, seed: int, *, find_boundary: bool, allow_image_paths: bool = True
     ) -> None:
-        self._rules = rules
+        self.model = model
         self._encoder = PromptEncoder(
-            rules.tokenizer,
-            vocab_size=rules.vocab_size,
-            max_prompt_tokens=rules.max_model_len - 1,
+            model.tokenizer,
+            vocab_size=model.vocab_size,
+            max_prompt_tokens=model.max_model_len - 1,
             marker=marker,
             find_boundary=find_boundary,
-            images=rules.images,
+            images=model.images,
             allow_image_paths=allow_image_paths,
         )
-        self._grammars = GrammarCompiler(rules.tokenizer, rules.vocab_size, rules.eos_token_ids)
+        self._grammars = GrammarCompiler(model.tokenizer, model.vocab_size, model.eos_token_ids)
+        # By the id of the caller's `SamplingParams`, so that the requests which are given one object share its lists.
+        self._rules: WeakValueDictionary[int, TokenRules] = WeakValueDictionary()
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
         self._budget = Budget()
@@ -44,56 +49,81 @@ class RequestFactory:
         self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None, *, seed: int | None = None
     ) -> Request:
         """`seed` takes the place of the one in `params`, so that prompts with a seed each can share that object."""
-        params = self._rules.checked(params)
+        rules = self._checked(params)
         tokenized = self._encoder.encode(prompt, self._budget)
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-        return self._build(request_id, text, tokenized, params, seed)
+        return self._build(request_id, text, tokenized, rules, seed)
 
     def from_chat(
         self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **template_options: Any
     ) -> Request:
-        params = self._rules.checked(params)
-        if params.structured_outputs is not None:
+        rules = self._checked(params)
+        if rules.params.structured_outputs is not None:
             template_options = _without_thinking(template_options)
-        return self._build(
-            request_id, None, self._encoder.encode_chat(messages, budget=self._budget, **template_options), params
-        )
+        tokenized = self._encoder.encode_chat(messages, budget=self._budget, **template_options)
+        return self._build(request_id, None, tokenized, rules, None)
 
-    def score_prompt(self, prompt: Prompt, candidates: Any, request_id: str | None = None) -> ScoreRequest:
-        return self._build_score(request_id, self._encoder.encode(prompt, self._budget), candidates)
-
-    def score_chat(
-        self, messages: Any, candidates: Any, request_id: str | None = None, **template_options: Any
-    ) -> ScoreRequest:
-        prompt = self._encoder.encode_chat(messages, budget=self._budget, **_without_thinking(template_options))
-        return self._build_score(request_id, prompt, candidates)
-
-    def _build(
-        self,
-        request_id: str | None,
-        text: str | None,
-        prompt: TokenizedPrompt,
-        params: SamplingParams,
-        seed: int | None = None,
-    ) -> Request:
-        form = params.structured_outputs
-        grammar = None if form is None else self._grammars.compile(form, self._budget)
-        if seed is None:
-            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(self._id(request_id), text, prompt, params, seed, self._rules, grammar)
-
-    def _build_score(self, request_id: str | None, prompt: TokenizedPrompt, candidates: Any) -> ScoreRequest:
-        room, encoded = self._rules.max_model_len - len(prompt.token_ids), []
+    def score(self, prompt: Any, candidates: Any, request_id: str | None = None, **template_options: Any) -> Request:
+        """With any `template_options`, `prompt` is a conversation."""
+        if template_options:
+            tokenized = self._encoder.encode_chat(prompt, budget=self._budget, **_without_thinking(template_options))
+        else:
+            tokenized = self._encoder.encode(prompt, self._budget)
+        room, encoded = self.model.max_model_len - len(tokenized.token_ids), []
         for index, candidate in enumerate(as_candidates(candidates)):
             self._budget.spend()
             try:
                 encoded.append(self._encoder.encode_candidate(candidate, room))
             except ValueError as error:
                 raise ValueError(f"Candidate {index}: {error}") from None
-        return ScoreRequest(self._id(request_id), prompt, encoded, share_prefixes=self._rules.share_prefixes)
+        rules = self._check(SamplingParams())
+        return Request(self._id(request_id), tokenized, rules, self.model, candidates=CandidateTrie(encoded))
+
+    def _build(
+        self, request_id: str | None, text: str | None, prompt: TokenizedPrompt, rules: TokenRules, seed: int | None
+    ) -> Request:
+        form = rules.params.structured_outputs
+        grammar = None if form is None else self._grammars.compile(form, self._budget)
+        if seed is None:
+            seed = self._seeds.getrandbits(64) if rules.params.seed is None else rules.params.seed
+        return Request(self._id(request_id), prompt, rules, self.model, text=text, seed=seed, grammar=grammar)
+
+    def _checked(self, params: SamplingParams | None) -> TokenRules:
+        """The rules hold a private copy of `params`."""
+        if params is None:
+            return self._check(SamplingParams(**self.model.sampling_defaults))
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
+        if (rules := self._rules.get(id(params))) is None or not _equal(rules.params, params):
+            rules = self._rules[id(params)] = self._check(params.clone())
+        return rules
+
+    def _check(self, params: SamplingParams) -> TokenRules:
+        """Makes the checks that depend on the model."""
+        model = self.model
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            if (token := max(getattr(params, name) or [0])) >= model.vocab_size:
+                raise ValueError(f"Token id {token} in {name} is outside the vocabulary of {model.vocab_size} tokens.")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > model.max_logprobs:
+                raise ValueError(f"{name}={count} is above the option max_logprobs={model.max_logprobs}.")
+        rules = TokenRules(params, model.eos_token_ids, model.vocab_size)
+        allowed = None if params.structured_outputs else params.allowed_token_ids  # there a stop token can be text
+        if allowed and params.min_tokens and rules.end_token_ids.issuperset(allowed):
+            raise ValueError("min_tokens cannot be met: each of allowed_token_ids ends the answer.")
+        if params.stop and model.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and the model's folder has none. Use stop_token_ids.")
+        return rules
 
     def _id(self, request_id: str | None) -> str:
         return str(next(self._ids)) if request_id is None else request_id
+
+
+def _equal(checked: SamplingParams, given: SamplingParams) -> bool:
+    """A caller may have assigned anything to a field since."""
+    return all(
+        type(value) is type(other := getattr(given, name)) and value == other for name, value in vars(checked).items()
+    )
 
 
 def _without_thinking(template_options: dict[str, Any]) -> dict[str, Any]:

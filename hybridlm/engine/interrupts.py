@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of the middle of a change to the engine's books."""
+"""Keeps Ctrl-C out of the middle of a change to the engine's state."""
 
 import signal
 import threading
@@ -10,8 +10,9 @@ from types import FrameType
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
     """Deliver a SIGINT that arrives inside the block when the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        handler := signal.getsignal(signal.SIGINT)
+    ):
         yield  # no Python handler will run here
         return
     frames: list[FrameType | None] = []

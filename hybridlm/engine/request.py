@@ -1,227 +1,193 @@
-"""A request as its caller sees it: completions that grow token by token, and the rules that end them."""
+"""A request: a prompt, the sequences that run for it, and the rules that end them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+import time
+from collections.abc import Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybridlm.engine.constraints.matching import Constraint, ConstraintError, Grammar
-from hybridlm.engine.detokenizer import Detokenizer, Vocabulary
-from hybridlm.engine.job import Job, Strand
-from hybridlm.engine.prompt_scores import PromptScores
-from hybridlm.inputs import TokenizedPrompt, Tokenizer
-from hybridlm.inputs.images import NO_TOWER, ImageSettings, NoImages
-from hybridlm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput, ranked_entry
-from hybridlm.runner.row_settings import Sampling
-from hybridlm.runner.token_rules import TokenRules
-from hybridlm.sampling_params import SamplingParams
-from hybridlm.scheduler import Query
+from hybridlm.engine.deltas import Delta
+from hybridlm.engine.detokenizer import Detokenizer
+from hybridlm.engine.model_info import ModelInfo
+from hybridlm.engine.scoring import CandidateTrie, PromptScores
+from hybridlm.inputs import TokenizedPrompt
+from hybridlm.outputs import CandidateScore, FinishReason, Logprob, ranked_entry
+from hybridlm.runner.row_settings import Sampling, TokenRules
+from hybridlm.scheduler import Sequence
+from hybridlm.scheduler.image_layout import cache_keys
 
 
-@dataclass(frozen=True)
-class RequestRules:
-    """What is the same for all requests of an engine."""
+class Request:
+    """It has a sequence for each completion or, if it scores `candidates`, for each branch of their trie.
 
-    tokenizer: Tokenizer | None
-    vocab_size: int
-    eos_token_ids: frozenset[int]
-    max_model_len: int
-    max_logprobs: int
-    share_prefixes: bool
-    token_text: Callable[[int], str | None]
-    images: ImageSettings | NoImages = NO_TOWER
-    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    """The keywords of `SamplingParams` that the model's generation_config.json sets."""
-    # Both by the id of a `SamplingParams`, so that the many requests which are given one object share what it holds.
-    _copies: WeakValueDictionary[int, SamplingParams] = field(default_factory=WeakValueDictionary, init=False)
-    _token_rules: WeakValueDictionary[int, TokenRules] = field(default_factory=WeakValueDictionary, init=False)
+    Once it is submitted, only the engine changes it. Callers learn of its progress from deltas.
+    """
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary | None:
-        return None if self.tokenizer is None else Vocabulary(self.tokenizer)
-
-    def checked(self, params: SamplingParams | None) -> SamplingParams:
-        """A private copy of `params`, which must not be changed, after the checks that depend on the model."""
-        if params is None:
-            return SamplingParams(**self.sampling_defaults)
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-        if (copy := self._copies.get(id(params))) is None or not _equal(copy, params):
-            copy = self._copies[id(params)] = self._check(params.clone())
-        return copy
-
-    def token_rules(self, params: SamplingParams) -> TokenRules:
-        """For a result of `checked`. The rules keep it alive, so its id is not reused while they are listed."""
-        if (rules := self._token_rules.get(id(params))) is None:
-            rules = self._token_rules[id(params)] = TokenRules(params, self.eos_token_ids, self.vocab_size)
-        return rules
-
-    def _check(self, params: SamplingParams) -> SamplingParams:
-        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
-                raise ValueError(f"Token id {token} in {name} is outside the vocabulary of {self.vocab_size} tokens.")
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name) or 0) > self.max_logprobs:
-                raise ValueError(f"{name}={count} is above the option max_logprobs={self.max_logprobs}.")
-        allowed = None if params.structured_outputs else params.allowed_token_ids  # there a stop token can be text
-        if allowed and params.min_tokens and self.token_rules(params).end_token_ids.issuperset(allowed):
-            raise ValueError("min_tokens cannot be met: each of allowed_token_ids ends the answer.")
-        if params.stop and self.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer, and the model's folder has none. Use stop_token_ids.")
-        return params
-
-
-def _equal(checked: SamplingParams, given: SamplingParams) -> bool:
-    """A caller may have assigned anything to a field since."""
-    return all(
-        type(value) is type(other := getattr(given, name)) and value == other for name, value in vars(checked).items()
-    )
-
-
-class Request(Job):
     def __init__(
         self,
         request_id: str,
-        text: str | None,
         prompt: TokenizedPrompt,
-        params: SamplingParams,
-        seed: int,
-        rules: RequestRules,
+        rules: TokenRules,
+        model: ModelInfo,
+        *,
+        text: str | None = None,
+        seed: int = 0,
         grammar: Grammar | None = None,
+        candidates: CandidateTrie | None = None,
     ) -> None:
-        super().__init__(request_id, prompt, share_prefixes=rules.share_prefixes)
+        self.request_id = request_id
         self.text = text
-        self.params = params
-        self.rules = rules
-        self.token_rules = rules.token_rules(params)
-        self.prompt_scores = None
-        self.open_queries: list[Query] = []
+        self.prompt = prompt
+        self.params = params = rules.params
+        self.candidates = candidates
+        self.end_token_ids = rules.end_token_ids
+        self.streams = False
+        """Whether each step reports its new tokens. If not, a completion is reported once, when it ends."""
+        self.arrived_at = time.monotonic()
+        self.started_at: float | None = None
+        """When the first of its sequences left the queue."""
+        self.has_results = False
+        self.num_cached_tokens = 0
+        """0 until it has results: before that, a token that was not computed may still be."""
+        self._rules, self._model, self._seed = rules, model, seed
+        self._computed = np.zeros(len(prompt.token_ids), bool)
+        self._prompt_scores = None
         if (top := params.prompt_logprobs) is not None:
-            self.prompt_scores = PromptScores(prompt.token_ids, params.prompt_logprob_start, top, rules.token_text)
-            self.open_queries += self.prompt_scores.queries
-        self.strands = self.completions = [Completion(self, index, seed, grammar) for index in range(params.n)]
-        self.num_unfinished = params.n
+            self._prompt_scores = PromptScores(prompt.token_ids, params.prompt_logprob_start, top, model.token_text)
 
-    @property
-    def num_generated(self) -> int:
-        return sum(each.num_generated for each in self.completions)
+        length = len(prompt.token_ids)
+        max_length = min(length + (params.max_tokens or model.max_model_len), model.max_model_len)
+        self.sequences = self._new_sequences(max_length)
+        self.num_unfinished = len(self.sequences)
+        self.quiet_lengths = range(0) if grammar or params.stop else range(length + 2, max_length)
+        """At these lengths of a sequence, only an end token needs `reason_to_end`."""
+        self.constraints: dict[Sequence, Constraint] = {}
+        if grammar is not None:
+            self.constraints = {
+                each: Constraint(grammar, self.end_token_ids, params.min_tokens) for each in self.sequences
+            }
+        self._detokenizers: dict[Sequence, Detokenizer] = {}  # of the sequences that have begun
 
-    @property
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
-        return self.prompt_scores.entries if self.prompt_scores and self.has_results else None
+        return self._prompt_scores.entries if self._prompt_scores and self.has_results else None
 
-    def output(self) -> RequestOutput:
-        """The request as it stands. Later tokens do not change what is returned."""
-        outputs = [completion.output() for completion in self.completions]
-        token_ids, cached = self.prompt.token_ids, self.num_cached_tokens
-        return RequestOutput(
-            self.request_id, self.text, token_ids, outputs, self.finished, cached, self.prompt_logprobs
-        )
+    def scores(self) -> list[CandidateScore]:
+        """Of a finished request that has candidates."""
+        assert self.candidates is not None
+        if (end := self._end_of_scoring()) == "abort":
+            raise RuntimeError("The request was aborted before its candidates were scored.")
+        if end == "error":
+            raise RuntimeError("The candidates were not scored: the model's logits are not finite, or a step failed.")
+        return self.candidates.scores()
 
+    def count_cached_tokens(self) -> int:
+        """Call it when there are results. Returns by how much `num_cached_tokens` has changed."""
+        before, self.has_results = self.num_cached_tokens, True
+        self.num_cached_tokens = len(self._computed) - int(np.count_nonzero(self._computed))
+        return self.num_cached_tokens - before
 
-class Completion(Strand):
-    job: Request
+    def sampling(self, sequence: Sequence) -> Sampling:
+        high, low = np.random.SeedSequence(self._seed % 2**64, spawn_key=[sequence.index]).generate_state(2).tolist()
+        return Sampling(self._rules, (high, low), self.prompt.token_ids)
 
-    def __init__(self, request: Request, index: int, seed: int, grammar: Grammar | None) -> None:
-        prompt, params, rules = request.prompt, request.params, request.rules
-        max_length = min(len(prompt.token_ids) + (params.max_tokens or rules.max_model_len), rules.max_model_len)
-        queries = request.open_queries
-        super().__init__(request.new_sequence(max_length=max_length, has_siblings=params.n > 1, queries=queries))
-        high, low = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2).tolist()
-        end_token_ids = request.token_rules.end_token_ids
-        self.sampling = Sampling(request.token_rules, (high, low), prompt.token_ids)
-        self.constraint = None if grammar is None else Constraint(grammar, end_token_ids, params.min_tokens)
-        self._index = index
-        self._stop_reason: int | str | None = None
-        self._cumulative_logprob = 0.0
-        self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
-        self._detokenizer = None
-        self._prompt_length = len(prompt.token_ids)
-        self._end_token_ids = end_token_ids
-        self._quiet_below = 0
-        """Below this length, only an end token needs a look. The text of the others is made when it is read."""
-        self._detokenized = self._prompt_length
-        if rules.vocabulary is not None:
-            self._detokenizer = Detokenizer(
-                rules.vocabulary,
-                stop=params.stop or (),
-                skip_special_tokens=params.skip_special_tokens,
-                include_stop_str_in_output=params.include_stop_str_in_output,
-                after_text=True,
-            )
-
-    @property
-    def num_generated(self) -> int:
-        return len(self.sequence.tokens) - self._prompt_length
-
-    def allowed_tokens(self) -> NDArray[np.uint32]:
-        """The mask for the next token of a completion that has a constraint."""
-        assert self.constraint is not None
-        mask = self.constraint.allowed_tokens()
-        if self.job.params.allowed_token_ids and not (mask & self.job.token_rules.allowed_mask).any():
+    def allowed_tokens(self, sequence: Sequence) -> NDArray[np.uint32]:
+        """The mask for the next token of a sequence that has a constraint."""
+        mask = self.constraints[sequence].allowed_tokens()
+        if self.params.allowed_token_ids and not (mask & self._rules.allowed_mask).any():
             raise ConstraintError("none of allowed_token_ids can continue the text")
         return mask
 
-    def record_ranking(self, logprob: float, rank: int, ranking: Iterable[tuple[int, float]]) -> None:
-        """Of the token that was just added to the sequence. `ranking` starts with the most likely token."""
-        assert self.logprobs is not None
-        token, others = self.sequence.tokens[-1], self.job.params.logprobs or 0
-        likeliest = list(ranking)
+    def ranking(self, token: int, logprob: float, rank: int, top: Iterable[tuple[int, float]]) -> dict[int, Logprob]:
+        """A drawn token's entry in `logprobs`. `top` starts with the most likely token."""
+        likeliest, others = list(top), self.params.logprobs or 0
         likeliest = likeliest[: others + (token in dict(likeliest[:others]))]
-        self.logprobs.append(ranked_entry(token, logprob, rank, likeliest, self.job.rules.token_text))
+        return ranked_entry(token, logprob, rank, likeliest, self._model.token_text)
 
-    def advance(self, token: int, logprob: float) -> None:
-        """Take in the token that was just added to the sequence."""
-        self._cumulative_logprob += logprob
-        if len(self.sequence.tokens) >= self._quiet_below or token in self._end_token_ids:
-            self._examine(token)
+    def reason_to_end(self, sequence: Sequence) -> FinishReason | None:
+        """Look at the token that was just added to the sequence."""
+        params, tokens, constraint = self.params, sequence.tokens, self.constraints.get(sequence)
+        token = tokens[-1]
+        is_end_token = token in self.end_token_ids if constraint is None else constraint.ends_with(token)
+        # Other text is made when it is reported, which for most requests is once.
+        if (params.stop or is_end_token) and (detokenizer := self._detokenizer(sequence)):
+            if not params.stop:
+                detokenizer.extend(tokens[sequence.reported_length : -1])
+            shown = not is_end_token or (params.include_stop_str_in_output and constraint is None)
+            may_stop = len(tokens) - len(self._computed) > params.min_tokens
+            sequence.stop_reason = detokenizer.append(token, may_stop=may_stop, shown=shown)
+            if is_end_token:
+                detokenizer.finish()
+        if is_end_token and token in self._rules.stop_token_ids:
+            sequence.stop_reason = token
+        if is_end_token or sequence.stop_reason is not None or (constraint is not None and constraint.complete):
+            return "stop"
+        return "length" if len(tokens) >= sequence.max_length else None
 
-    def _examine(self, token: int) -> None:
-        params, tokens, constraint = self.job.params, self.sequence.tokens, self.constraint
-        self.job.has_results = True
-        if constraint is None and not params.stop:
-            self._quiet_below = self.sequence.max_length
-        self._detokenize(len(tokens) - 1)
-        self._detokenized = len(tokens)
+    def take_delta(self, sequence: Sequence) -> Delta:
+        """What a completion has gained since this was last called for it."""
+        token_ids, text, logprobs = sequence.tokens[sequence.reported_length :], "", sequence.logprobs
+        sequence.reported_length += len(token_ids)
+        if logprobs is not None:
+            sequence.logprobs = []
+        if detokenizer := self._detokenizers.get(sequence) or self._detokenizer(sequence):
+            if not self.params.stop:
+                detokenizer.extend(token_ids)
+            if sequence.finish_reason is not None:
+                detokenizer.finish()
+            text = detokenizer.take_text()
+        if sequence.finish_reason is not None:  # the request may yet wait for thousands of other completions
+            sequence.tokens = []
+            self._detokenizers.pop(sequence, None)
+            self.constraints.pop(sequence, None)
+        total, reason = sequence.cumulative_logprob, sequence.finish_reason
+        return Delta(sequence.index, text, token_ids, total, logprobs, reason, sequence.stop_reason, self)
 
-        is_end_token = token in self._end_token_ids if constraint is None else constraint.ends_with(token)
-        shown = not is_end_token or (params.include_stop_str_in_output and constraint is None)
-        if self._detokenizer is not None:
-            may_stop = len(tokens) - self._prompt_length > params.min_tokens
-            self._stop_reason = self._detokenizer.append(token, may_stop=may_stop, shown=shown)
-        if is_end_token and token in self.job.token_rules.stop_token_ids:
-            self._stop_reason = token
-        if is_end_token or self._stop_reason is not None or (constraint is not None and constraint.complete):
-            self.finish("stop")
-        elif len(tokens) >= self.sequence.max_length:
-            self.finish("length")
+    def scoring_delta(self) -> Delta:
+        """Scores come all or none, so this one delta is made when every sequence has ended."""
+        return Delta(0, "", [], 0.0, None, self._end_of_scoring(), None, self)
 
-    def finish(self, reason: FinishReason) -> None:
-        super().finish(reason)
-        self.constraint = None
-        if self._detokenizer is not None:
-            self._detokenize(len(self.sequence.tokens))
-            self._detokenizer.finish()
+    def _end_of_scoring(self) -> FinishReason:
+        """A sequence that fails has the others aborted, so an error outweighs an abort."""
+        reasons = {sequence.finish_reason for sequence in self.sequences}
+        return "stop" if reasons <= {"length"} else "error" if "error" in reasons else "abort"
 
-    def release(self) -> None:
-        """Keep only the answer, as the request may wait for thousands of other completions."""
-        self.sequence.tokens = self.sequence.tokens[self._prompt_length :]
-        self._prompt_length, self._detokenized = 0, len(self.sequence.tokens)
+    def _new_sequences(self, max_length: int) -> list[Sequence]:
+        prompt, params = self.prompt, self.params
+        keys = cache_keys(prompt.token_ids, prompt.images)
+        shared: dict[str, Any] = {
+            "prompt_keys": np.array(keys, np.int64),
+            "computed": self._computed,
+            "checkpoints": prompt.checkpoints,
+            "boundary": prompt.boundary,
+            "cache_salt": prompt.cache_salt,
+            "private": not self._model.share_prefixes,
+            "images": prompt.images,
+        }
+        if self.candidates is not None:
+            return [
+                Sequence(
+                    [*keys, *tokens] if tokens else keys, len(keys) + len(path), queries=path, draws=False, **shared
+                )
+                for tokens, path in self.candidates.branches()
+            ]
+        shared |= {
+            "has_siblings": params.n > 1,
+            "queries": [*self._prompt_scores.queries] if self._prompt_scores else [],
+        }
+        return [
+            Sequence(keys, max_length, index=index, logprobs=None if params.logprobs is None else [], **shared)
+            for index in range(params.n)
+        ]
 
-    def _detokenize(self, length: int) -> None:
-        if self._detokenizer is not None and self._detokenized < length:
-            self._detokenizer.extend(self.sequence.tokens[self._detokenized : length])
-            self._detokenized = length
-
-    def output(self, skip_tokens: int = 0, skip_characters: int = 0) -> CompletionOutput:
-        self._detokenize(len(self.sequence.tokens))
-        text = "" if self._detokenizer is None else self._detokenizer.text[skip_characters:]
-        token_ids = self.sequence.tokens[self._prompt_length + skip_tokens :]
-        logprobs = None if self.logprobs is None else self.logprobs[skip_tokens:]
-        return CompletionOutput(
-            self._index, text, token_ids, self._cumulative_logprob, logprobs, self.finish_reason, self._stop_reason
-        )
+    def _detokenizer(self, sequence: Sequence) -> Detokenizer | None:
+        if sequence not in self._detokenizers and self._model.vocabulary is not None:
+            self._detokenizers[sequence] = Detokenizer(
+                self._model.vocabulary,
+                stop=self.params.stop or (),
+                skip_special_tokens=self.params.skip_special_tokens,
+                include_stop_str_in_output=self.params.include_stop_str_in_output,
+                after_text=True,
+            )
+        return self._detokenizers.get(sequence)

@@ -1,26 +1,28 @@
-"""Moves the cache's entries between a running loop and a folder, one part at a time."""
+"""Moves the cache's entries between a running engine and a folder, one part at a time."""
 
 import logging
 import os
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hybridlm.cache.entries import Entry, put_back, take_apart
 from hybridlm.cache.transfers import Block
-from hybridlm.engine.core import Engine
 from hybridlm.layers.vision import VisionTower
 from hybridlm.loading.fingerprint import fingerprint, vision_fingerprint
 from hybridlm.models.decoder import Decoder
 from hybridlm.saved_cache.folder import Reader, writing
 from hybridlm.saved_cache.parts import SavedEntries, write_entries
 
+if TYPE_CHECKING:
+    from hybridlm.engine.core import Engine
+
 logger = logging.getLogger(__name__)
 
 
 class CacheSaver:
-    def __init__(self, loop: Engine, model: Decoder, tower: VisionTower | None, *, caching: bool) -> None:
-        self._core = loop
+    def __init__(self, model: Decoder, tower: VisionTower | None, *, caching: bool) -> None:
         self._model = model
         self._tower = tower
         self._caching = caching
@@ -33,12 +35,12 @@ class CacheSaver:
     def _vision_fingerprint(self) -> str | None:
         return None if self._tower is None else vision_fingerprint(self._model, self._tower)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, engine: "Engine", path: str | os.PathLike[str]) -> None:
         header = {"dtype": self._model.dtype.name, "model": self._fingerprint, "vision": self._vision_fingerprint}
-        with self._core.paused(), writing(_folder(path), header) as writer:
-            write_entries(writer, self._filled_entries(), self._core.runner.mover.whole)
+        with engine.paused(), writing(_folder(path), header) as writer:
+            write_entries(writer, self._filled_entries(engine), engine.runner.mover.whole)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, engine: "Engine", path: str | os.PathLike[str]) -> None:
         reader = Reader(_folder(path))
         if (dtype := reader.header["dtype"]) != self._model.dtype.name:
             raise ValueError(f"The prefix cache in {path} was saved with dtype {dtype}, not {self._model.dtype.name}.")
@@ -51,26 +53,26 @@ class CacheSaver:
             logger.warning("Nothing is loaded from %s, as enable_prefix_caching is off.", path)
             return
 
-        saved = SavedEntries(reader, self._core.runner.mover.spread)
+        saved = SavedEntries(reader, engine.runner.mover.spread)
         left_out = with_images = 0
-        with self._core.paused():
+        with engine.paused():
             for index in range(len(saved)):
                 label, tokens, state = saved.read(index)
                 if self._tower is None and (tokens < 0).any():
                     with_images += 1  # it could never hit, and a later save could not say which tower made it
                     continue
-                block = Block("slot", 1, self._core.runner.mover.pin(state))
-                with self._core.editing_cache() as cache:
+                block = Block("slot", 1, engine.runner.mover.pin(state))
+                with engine.editing_cache() as cache:
                     left_out += not put_back(cache, label, tokens, block, partial(saved.pages_between, index))
         if with_images:
             logger.warning("%d prefixes in %s are left out, as this engine serves no images.", with_images, path)
         if left_out:
             logger.warning("%d of the %d prefixes in %s do not fit this engine's pools.", left_out, len(saved), path)
 
-    def _filled_entries(self) -> Iterator[Entry]:
-        entries = take_apart(self._core.scheduler.cache)
+    def _filled_entries(self, engine: "Engine") -> Iterator[Entry]:
+        entries = take_apart(engine.scheduler.cache)
         while True:
-            with self._core.editing_cache():
+            with engine.editing_cache():
                 entry = next(entries, None)
             if entry is None:
                 return

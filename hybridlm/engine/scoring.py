@@ -1,22 +1,38 @@
-"""A call to score candidates, as one tree of prefills.
-
-The candidates form a trie. Each of its inner nodes is one query: the log-probabilities, at one position, of all the
-tokens that follow it. Only the paths that end at a deepest inner node run, so a candidate's last token never does.
-"""
+"""The log-probabilities of tokens that the caller names: those of the prompt, or of candidates that follow it."""
 
 import math
+from collections.abc import Callable
+from functools import cached_property
 
-from hybridlm.engine.job import Job, Strand
-from hybridlm.inputs import TokenizedPrompt
-from hybridlm.outputs import CandidateScore
+from hybridlm.outputs import CandidateScore, Logprob, ranked_entry
 from hybridlm.scheduler import Query
 
 
-class ScoreRequest(Job):
-    def __init__(
-        self, request_id: str, prompt: TokenizedPrompt, candidates: list[list[int]], *, share_prefixes: bool
-    ) -> None:
-        super().__init__(request_id, prompt, share_prefixes=share_prefixes)
+class PromptScores:
+    """The logits at each position give the entry of the next token.
+
+    A request's sequences share the queries, so whichever passes a position first answers it for all.
+    """
+
+    def __init__(self, token_ids: list[int], start: int, top: int, token_text: Callable[[int], str | None]) -> None:
+        self._length = len(token_ids)
+        self._token_text = token_text
+        self.queries = [Query.ranking(token, top) for token in token_ids[max(start, 1) :]]
+
+    @cached_property
+    def entries(self) -> list[dict[int, Logprob] | None]:
+        """Once every query is answered. They no longer change then, so any thread may read them."""
+        entries: list[dict[int, Logprob] | None] = [None] * (self._length - len(self.queries))
+        for query in self.queries:
+            ((token, logprob),) = query.logprobs.items()
+            entries.append(ranked_entry(token, logprob, query.rank, query.likeliest, self._token_text))
+        return entries
+
+
+class CandidateTrie:
+    """Each inner node is one query: the log-probabilities, at one position, of all the tokens that follow it."""
+
+    def __init__(self, candidates: list[list[int]]) -> None:
         self._candidates = candidates
         root = Query()
         children: dict[tuple[Query, int], Query] = {}
@@ -28,25 +44,15 @@ class ScoreRequest(Job):
             for query, token in zip(path, candidate, strict=True):
                 query.logprobs[token] = math.nan
             self._paths.append(path)
-        parents = {query for query, _ in children}
-        deepest = {path[-1]: (path, c[:-1]) for path, c in zip(self._paths, candidates, strict=True)}
-        self.strands = [
-            Strand(
-                self.new_sequence(inputs, max_length=len(prompt.token_ids) + len(path), queries=[*path], draws=False)
-            )
-            for query, (path, inputs) in deepest.items()
-            if query not in parents
-        ]
-        self.num_unfinished = len(self.strands)
+        self._parents = {query for query, _ in children}
 
-    @property
-    def succeeded(self) -> bool:
-        """False after an abort, and after logits that were not finite."""
-        return all(strand.finish_reason == "length" for strand in self.strands)
+    def branches(self) -> list[tuple[list[int], list[Query]]]:
+        """The tokens and the queries of each path to a deepest inner node. A candidate's last token never runs."""
+        deepest = {path[-1]: (each[:-1], [*path]) for path, each in zip(self._paths, self._candidates, strict=True)}
+        return [branch for query, branch in deepest.items() if query not in self._parents]
 
     def scores(self) -> list[CandidateScore]:
-        if not self.succeeded:
-            raise RuntimeError("The candidates were not scored: the model's logits are not finite, or a step failed.")
+        """Once every query is answered."""
         scores = []
         for candidate, path in zip(self._candidates, self._paths, strict=True):
             logprobs = [query.logprobs[token] for query, token in zip(path, candidate, strict=True)]

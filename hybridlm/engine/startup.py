@@ -1,16 +1,14 @@
-"""From options to a running loop. The cheap checks come first, the weights and the warm-up last."""
+"""From options to an engine. The cheap checks come first, the weights and the warm-up last."""
 
 import os
-from dataclasses import dataclass
 from functools import cache
 
 from hybridlm.engine.core import Engine
 from hybridlm.engine.detokenizer import token_text
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.request import RequestRules
+from hybridlm.engine.model_info import ModelInfo
 from hybridlm.engine.saver import CacheSaver
 from hybridlm.inputs import load_tokenizer
-from hybridlm.inputs.images import ImageSettings
 from hybridlm.loading.model_files import ModelFiles, sampling_defaults
 from hybridlm.loading.vision import Vision, find_vision
 from hybridlm.loading.weights import load_weights, parameters, randomize_weights
@@ -20,43 +18,26 @@ from hybridlm.parallel.split import check_devices
 from hybridlm.runner.device import enable_compilation_cache, find_device, find_group, release_freed_memory
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
-from hybridlm.scheduler import Limits
 
 
-@dataclass(frozen=True)
-class EngineParts:
-    loop: Engine
-    factory: RequestFactory
-    saver: CacheSaver
-    checkpoint: ModelFiles
-    rules: RequestRules
-    limits: Limits
-    dtype: str
-
-    @property
-    def max_images(self) -> int:
-        """In one prompt. 0 if images are not served."""
-        return self.rules.images.max_per_prompt if isinstance(self.rules.images, ImageSettings) else 0
-
-
-def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
+def start(options: Options, *, allow_image_paths: bool = True) -> Engine:
     """A server turns `allow_image_paths` off, so that no client can have a file opened. No URL is ever fetched."""
-    checkpoint = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
-    generation_config = checkpoint.read_json("generation_config.json") if options.generation_config == "auto" else {}
+    files = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
+    generation_config = files.read_json("generation_config.json") if options.generation_config == "auto" else {}
     defaults = sampling_defaults(os.fspath(options.model), generation_config)
     device = find_device(options.gpu_share, options.tensor_parallel_size)
-    model = Decoder(checkpoint.config, device.dtype(options.dtype))
+    model = Decoder(files.config, device.dtype(options.dtype))
     check_devices((param.split for param in parameters(model).values()), options.tensor_parallel_size)
     group = find_group(options.tensor_parallel_size)
-    found = find_vision(checkpoint, options, model.dtype)
+    found = find_vision(files, options, model.dtype)
     vision, tower = (found, found.tower) if isinstance(found, Vision) else (None, None)
     limits = fit_limits(options, model, device, vision)
 
-    tokenizer = load_tokenizer(checkpoint.folder, trust_remote_code=options.trust_remote_code)
-    vocab_size = checkpoint.config.vocab_size
+    tokenizer = load_tokenizer(files.folder, trust_remote_code=options.trust_remote_code)
+    vocab_size = files.config.vocab_size
     # The config names the end of a text, and the tokenizer the end of a chat turn.
-    eos_token_ids = {*checkpoint.end_token_ids(), None if tokenizer is None else tokenizer.eos_token_id}
-    rules = RequestRules(
+    eos_token_ids = {*files.end_token_ids(), None if tokenizer is None else tokenizer.eos_token_id}
+    info = ModelInfo(
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token for token in eos_token_ids if token is not None and 0 <= token < vocab_size),
@@ -66,10 +47,15 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
         token_text=cache(lambda token: None if tokenizer is None else token_text(tokenizer, token)),
         images=found.settings if isinstance(found, Vision) else found,
         sampling_defaults=defaults,
+        max_num_seqs=limits.max_num_seqs,
+        dtype=model.dtype.name,
+        folder=files.folder,
+        model_type=files.model_type,
+        architectures=tuple(files.architectures),
     )
     marker = options.mamba_checkpoint_token if options.enable_mamba_checkpoint else None
     factory = RequestFactory(
-        rules, marker, options.seed, find_boundary=limits.reserves_boundaries, allow_image_paths=allow_image_paths
+        info, marker, options.seed, find_boundary=limits.reserves_boundaries, allow_image_paths=allow_image_paths
     )
 
     enable_compilation_cache()
@@ -78,7 +64,7 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
         if tower is not None:
             randomize_weights(tower, options.seed + 1, group)
     else:
-        load_weights(model, tower, checkpoint, options.load_format, group)
+        load_weights(model, tower, files, options.load_format, group)
     backend = device.backend(options.kernel_backend)
     runner = Runner(
         model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision
@@ -86,6 +72,4 @@ def start(options: Options, *, allow_image_paths: bool = True) -> EngineParts:
     if not options.enforce_eager:
         runner.warm_up()
         release_freed_memory()
-    loop = Engine(runner, limits)
-    saver = CacheSaver(loop, model, tower, caching=options.enable_prefix_caching)
-    return EngineParts(loop, factory, saver, checkpoint, rules, limits, model.dtype.name)
+    return Engine(runner, limits, factory, CacheSaver(model, tower, caching=options.enable_prefix_caching))

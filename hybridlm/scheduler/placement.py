@@ -132,7 +132,8 @@ class Placement:
     def _publish(self, seat: Seat, reason: Reason) -> Node | None:
         """Put the tokens that a decoding seat's state has really consumed in the tree, and return their last node."""
         sequence = seat.sequence
-        if sequence.leaf not in self._cache.forest:
+        # A state cannot go back, so one that has consumed tokens which were never accepted stands for no prefix.
+        if sequence.leaf not in self._cache.forest or seat.position > len(sequence.tokens):
             return None
         # The logits that follow the last known token have not been seen yet.
         for end, verified in ((min(seat.position, len(sequence.tokens) - 1), True), (seat.position, False)):

@@ -1,4 +1,4 @@
-"""What the scheduler knows of one completion, or of one path through the candidates of a scoring call."""
+"""A sequence is one completion of a request, or one branch of the candidates that it scores."""
 
 import math
 from bisect import bisect_left
@@ -14,6 +14,7 @@ from hybridlm.cache import ZERO_SLOT, Node
 from hybridlm.cache.allocators import Keys
 from hybridlm.cache.image_embeddings import Embedding
 from hybridlm.inputs.images import ImageSpan
+from hybridlm.outputs import FinishReason, Logprob
 from hybridlm.scheduler.image_layout import rotary_shift
 
 
@@ -81,8 +82,20 @@ class Sequence:
     first_query: int = field(init=False)
     """The position of `queries[0]`."""
 
+    # The answer so far, which the engine keeps and the scheduler never reads.
+    index: int = 0
+    """Its place among the completions of its request."""
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    reported_length: int = field(init=False)
+    """How many of `tokens` the caller has: the prompt, and those that a step has returned."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    """Of the tokens after those, if the request asks for them."""
+
     def __post_init__(self) -> None:
         self.first_query = len(self.tokens) - self.draws - len(self.queries)
+        self.reported_length = len(self.tokens)
         self.rotary_shift = rotary_shift(self.images)
 
     def keys(self) -> Keys:
@@ -134,7 +147,7 @@ class Seat:
 
     @property
     def awaits_token(self) -> bool:
-        return self.position == len(self.sequence.tokens)
+        return self.position >= len(self.sequence.tokens)
 
     def next_node(self, node: Node) -> Node | None:
         """What follows `node` on the sequence's path, or None if only its last token is left."""

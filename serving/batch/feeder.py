@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from hybridlm import SamplingParams
-from hybridlm.engine import Engine, PreparedImage, Request
+from hybridlm.engine import Delta, Engine, GrowingOutput, PreparedImage, Request
 from serving.openai.body import Reading
 from serving.openai.requests import num_prompt_logprobs
 
@@ -24,15 +24,14 @@ class Task:
     number: int
     custom_id: str
     reading: Reading
-    requests: list[Request]
+    outputs: list[GrowingOutput]
 
 
 class Feeder:
-    def __init__(self, loop: Engine) -> None:
-        self._loop = loop
-        self._tasks: dict[Request, Task] = {}  # of the requests that have not been handed back
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._open: dict[Request, tuple[Task, GrowingOutput]] = {}
         self._unfinished: Counter[Task] = Counter()
-        self._finished: list[Request] = []
         self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
         self._num_sequences = 0
         self._num_bytes = 0
@@ -44,34 +43,33 @@ class Feeder:
             while True:
                 while self._has_room() and (task := next(upcoming, None)):
                     self._submit(task)
-                if not self._tasks:
+                if not self._open:
                     return
-                self._loop.step()
-                while self._finished:
-                    if task := self._release(self._finished.pop(0)):
+                for delta in self._engine.step():
+                    if task := self._take(delta):
                         yield task
         finally:
-            self._loop.abort(list(self._tasks))
+            self._engine.abort(self._open)
 
     def _has_room(self) -> bool:
-        waiting = self._num_sequences - self._loop.scheduler.num_running
+        waiting = self._num_sequences - self._engine.stats().running_sequences
         return waiting < MIN_WAITING or (waiting < MAX_WAITING and self._num_bytes < MAX_BYTES)
 
     def _submit(self, task: Task) -> None:
-        for request in task.requests:
-            self._tasks[request] = task
-            self._account(request, 1)
-        self._unfinished[task] = len(task.requests)
-        self._loop.submit(task.requests, self._note_change, every_token=False)
+        for output in task.outputs:
+            self._open[output.request] = task, output
+            self._account(output.request, 1)
+        self._unfinished[task] = len(task.outputs)
+        self._engine.submit(output.request for output in task.outputs)
 
-    def _note_change(self, request: Request) -> None:
-        if request.finished:
-            self._finished.append(request)
-
-    def _release(self, request: Request) -> Task | None:
-        """The request's task, if that has now finished."""
-        task = self._tasks.pop(request)
-        self._account(request, -1)
+    def _take(self, delta: Delta) -> Task | None:
+        """The delta's task, if that has now finished."""
+        task, output = self._open[delta.request]
+        output.add(delta)
+        if output.num_unfinished:
+            return None
+        del self._open[delta.request]
+        self._account(delta.request, -1)
         self._unfinished[task] -= 1
         if self._unfinished[task]:
             return None

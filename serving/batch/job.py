@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hybridlm.engine import EngineParts, Options, describe, integer, start
+from hybridlm.engine import Engine, GrowingOutput, Options, describe, integer, start
 from serving.batch.feeder import Feeder, Task
 from serving.batch.input import BadLine, InputFile, open_input, read_entry
 from serving.batch.ledger import Ledger, Place, open_ledger, prefix_key
@@ -73,9 +73,9 @@ def run_batch(options: Options, input_path: Path, output_path: Path, window: int
                 resuming.append(_FIRST_DEFAULTS)
             for note in (*found.notes, *resuming):
                 print(note, file=sys.stderr)
-            parts = start(options)  # before any row, or a mistyped model would claim the output
+            engine = start(options)  # before any row, or a mistyped model would claim the output
             try:
-                return _Run(options, parts, source, stamp, output).complete(ledger, window, found.num_lines)
+                return _Run(options, engine, source, stamp, output).complete(ledger, window, found.num_lines)
             except BaseException:
                 print(f"Stopped: {_state(output, found.num_lines)} The same command resumes.", file=sys.stderr)
                 raise
@@ -86,22 +86,20 @@ def _state(output: OutputFile, num_lines: int) -> str:
 
 
 class _Run:
-    def __init__(
-        self, options: Options, parts: EngineParts, source: InputFile, stamp: Stamp, output: OutputFile
-    ) -> None:
+    def __init__(self, options: Options, engine: Engine, source: InputFile, stamp: Stamp, output: OutputFile) -> None:
         self._options = options
-        self._parts = parts
+        self._engine = engine
         self._source = source
         self._stamp = stamp
         self._output = output
         self._requests = RequestBuilder(
-            parts.factory, parts.rules.sampling_defaults, options.seed, minus_one_is_a_seed=stamp.has_first_defaults
+            engine.factory, engine.model.sampling_defaults, options.seed, minus_one_is_a_seed=stamp.has_first_defaults
         )
-        self._responses = ResponseWriter(os.fspath(options.model), parts.rules.tokenizer)
+        self._responses = ResponseWriter(os.fspath(options.model), engine.model.tokenizer)
 
     def complete(self, ledger: Ledger, window: int, num_lines: int) -> Summary:
-        output, loop = self._output, self._parts.loop
-        num_earlier, before, started = output.num_rows, loop.stats(), time.monotonic()
+        output, engine = self._output, self._engine
+        num_earlier, before, started = output.num_rows, engine.stats(), time.monotonic()
         with progress_bar(num_earlier, num_lines) as progress:
 
             def write(row: dict[str, Any]) -> None:
@@ -110,11 +108,11 @@ class _Run:
 
             # One stream through all windows, so the batch does not drain where one ends.
             tasks = self._tasks(ledger.unanswered(window, self._key), write)
-            with closing(Feeder(loop).run(tasks)) as finished:
+            with closing(Feeder(engine).run(tasks)) as finished:
                 for task in finished:
                     write(self._row(task))
         output.sync()
-        after = loop.stats()
+        after = engine.stats()
         return Summary(
             output.path,
             output.num_rows,
@@ -150,10 +148,10 @@ class _Run:
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
                     write(error_row(self._stamp, number, custom_id, error))
                 else:
-                    yield Task(number, custom_id, Reading.of(body), requests)
+                    yield Task(number, custom_id, Reading.of(body), list(map(GrowingOutput, requests)))
 
     def _row(self, task: Task) -> dict[str, Any]:
-        results = [request.output() for request in task.requests]
+        results = [each.output() for each in task.outputs]
         if any(output.finish_reason == "error" for result in results for output in result.outputs):
             error = BadLine("server_error", "The engine could not finish the answer. Its log has the cause.")
             return error_row(self._stamp, task.number, task.custom_id, error)

@@ -117,7 +117,7 @@ def _load(arguments: Namespace) -> tuple[LLM, SamplingParams]:
             raise ValueError(f"There is no file {path!r}. --image takes the path of an image file.")
     llm = LLM(**engine_options(arguments))
     # `get_default_sampling_params` cannot tell a temperature of 1 that the model asks for from none.
-    return llm, sampling_params(arguments, llm._sampling_defaults)
+    return llm, sampling_params(arguments, llm.model_info.sampling_defaults)
 
 
 def _run_batch(arguments: Namespace) -> int:
@@ -136,6 +136,6 @@ def _convert(arguments: Namespace) -> int:
 
 
 def _serve(arguments: Namespace) -> int:
-    from serving.grpc.main import serve  # the other commands run without gRPC
+    from serving.grpc.server import serve  # the other commands run without gRPC
 
     serve(Options.from_keywords(engine_options(arguments)), Settings.from_flags(arguments))

@@ -1,16 +1,18 @@
 """The client's side of `hybridlm.v1`: from `LLM`'s arguments to messages, and back to its results."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hybridlm import CandidateScore, CompletionOutput, Logprob
+from hybridlm import CandidateScore, CompletionOutput, Logprob, SamplingParams
 from hybridlm.engine import (
     Conversation,
     Prompt,
     as_candidates,
     as_file,
     check_cache_salt,
+    integer,
     prepare_message,
     read_fields,
     read_images,
@@ -164,3 +166,81 @@ def _json(name: str, value: object) -> str:
         return json.dumps(value)
     except TypeError as error:
         raise ValueError(f"{name} must be JSON: {error}") from None
+
+
+# Shorter settings go with each request, which a server of the first release understands too.
+_MIN_SHARED_BYTES = 1024
+
+
+class Group:
+    """The message of one generating call, in which long settings are sent once, however many prompts have them."""
+
+    def __init__(self) -> None:
+        self.images = SharedImages()
+        self._requests: list[tuple[pb.GenerateRequest, bytes | None]] = []
+        self._seen: dict[int, tuple[SamplingParams, bytes]] = {}  # holds the object, so that its id stays its own
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, fields: Mapping[str, Any], params: SamplingParams | None, request_id: str = "") -> None:
+        request = pb.GenerateRequest(**fields, request_id=request_id, return_prompt_token_ids=True)
+        self._requests.append((request, None if params is None else self._serialized(params)))
+
+    def message(self, model_defaults: Callable[[], SamplingParams]) -> pb.GenerateGroupRequest:
+        """`model_defaults` is called only if a request came without settings."""
+        given = [settings for _, settings in self._requests]
+        default = self._serialized(model_defaults()) if None in given else b""
+        all_settings = [default if settings is None else settings for settings in given]
+        shared = [each for each, uses in Counter(all_settings).items() if uses > 1 and len(each) >= _MIN_SHARED_BYTES]
+        places = {settings: place for place, settings in enumerate(shared)}
+        group = pb.GenerateGroupRequest(
+            requests=[request for request, _ in self._requests],
+            shared_images=list(self.images.files),
+            shared_sampling_params=map(pb.SamplingParams.FromString, shared),
+        )
+        for request, settings in zip(group.requests, all_settings, strict=True):
+            if settings in places:
+                request.shared_sampling_params_index = places[settings]
+            else:
+                request.sampling_params.MergeFromString(settings)
+        return group
+
+    def _serialized(self, params: SamplingParams) -> bytes:
+        if id(params) not in self._seen:
+            self._seen[id(params)] = params, sampling_message(params).SerializeToString(deterministic=True)
+        return self._seen[id(params)][1]
+
+
+_MAX_INTEGER = 2**31 - 1
+
+
+def sampling_message(params: SamplingParams) -> pb.SamplingParams:
+    """Every setting for which a model may have a default is set, so the server applies exactly these values."""
+    if not isinstance(params, SamplingParams):
+        raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
+    checked = params.clone()
+    return settings_message({name: getattr(checked, name) for name in SamplingParams.__dataclass_fields__})
+
+
+def settings_message(keywords: Mapping[str, Any]) -> pb.SamplingParams:
+    """From checked keywords of `SamplingParams`."""
+    settings = {name: value for name, value in keywords.items() if value is not None}
+    if settings.get("prompt_logprob_start") == 0:
+        del settings["prompt_logprob_start"]  # a server of the first release would refuse the field
+    if "seed" in settings:
+        settings["seed"] %= 2**64  # as the engine takes it
+    for name in settings.keys() & {"max_tokens", "min_tokens", "top_k", "prompt_logprob_start"}:
+        settings[name] = min(settings[name], _MAX_INTEGER)  # as good as no limit
+    for name in settings.keys() & {"logprobs", "prompt_logprobs"}:
+        integer(name, settings[name], 0, _MAX_INTEGER)
+    for name in settings.keys() & {"stop_token_ids", "allowed_token_ids", "logit_bias"}:
+        integer(f"Each token id in {name}", max(settings[name], default=0), 0, _MAX_INTEGER)
+    if constraint := settings.get("structured_outputs"):
+        settings["structured_outputs"] = pb.StructuredOutputs(
+            json_schema=constraint.json,
+            json_object=constraint.json_object,
+            regex=constraint.regex,
+            choice=constraint.choice and pb.Choices(choices=constraint.choice),
+        )
+    return pb.SamplingParams(**settings)

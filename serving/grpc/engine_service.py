@@ -1,26 +1,33 @@
 """Our own service, `hybridlm.v1.Engine`."""
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 
-from hybridlm.engine import Options, Request, RequestFactory
-from serving.grpc.dispatcher import Dispatcher, Submission
-from serving.grpc.engine_prompts import has_images, prompt_arguments
-from serving.grpc.engine_responses import delta_message, prompt_logprob_parts
-from serving.grpc.engine_scores import is_slow_to_build, score_response, score_submission
-from serving.grpc.engine_settings import CallSettings
-from serving.grpc.errors import Refusal, invalid
-from serving.grpc.fields import set_fields
-from serving.grpc.progress import Update
-from serving.grpc.settings_messages import settings_message
+from hybridlm import CompletionOutput, Logprob
+from hybridlm.engine import Engine, Options, Request, Update
+from serving.grpc.client_messages import settings_message
+from serving.grpc.dispatcher import Dispatcher
+from serving.grpc.engine_requests import (
+    CallSettings,
+    generate_submissions,
+    has_images,
+    score_submission,
+)
+from serving.grpc.messages import Refusal, invalid, set_fields
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
+
+# A candidate leaves its seat as soon as its prefill ends. Counted as completions, a thousand would fill the queue.
+_CANDIDATES_PER_SEQUENCE = 8
+_FEW_CANDIDATES = 32
+_PART_BYTES = 1 << 20  # clients take 4 MiB by default, and a response may have the prompt's ids too
+_FRAME_BYTES = 4  # an item's tag and length
 
 
 class EngineService(EngineServicer):
@@ -43,63 +50,63 @@ class EngineService(EngineServicer):
         await self._generate(list(request.requests), request, request.ByteSize(), context)
 
     async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.ScoreResponse:
-        submission = score_submission(request, self._dispatcher.parts.limits.max_model_len)
-        slow = is_slow_to_build(request)
-        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
-            async for _ in call.updates():
-                pass
-            if not call.requests:
-                raise Refusal(StatusCode.ABORTED, "The request was aborted while it was being prepared.")
-            return await asyncio.to_thread(score_response, call.requests[0])
+        submission, count = score_submission(request), len(request.candidates)
+        room = max(1, math.ceil(count / _CANDIDATES_PER_SEQUENCE))
+        slow = has_images(request) or count > _FEW_CANDIDATES
+        async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow, room=room) as call:
+            (end,) = [delta.finish_reason async for update in call.updates() for delta in update.deltas]
+            if end == "abort":
+                raise Refusal(StatusCode.ABORTED, "The request was aborted before its candidates were scored.")
+            if end == "error":
+                raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
+            return await asyncio.to_thread(_score_response, call.requests[0])
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         self._dispatcher.abort(request.request_ids)
         return pb.AbortResponse()
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: ServicerContext) -> pb.ModelInfo:
-        parts = self._dispatcher.parts
+        model = self._dispatcher.llm.model_info
         return pb.ModelInfo(
             served_model_name=self._name,
-            model_type=parts.checkpoint.model_type,
-            dtype=parts.dtype,
-            vocab_size=parts.rules.vocab_size,
-            max_model_len=parts.limits.max_model_len,
-            max_num_seqs=parts.limits.max_num_seqs,
-            max_logprobs=parts.rules.max_logprobs,
-            eos_token_ids=sorted(parts.rules.eos_token_ids),
+            model_type=model.model_type,
+            dtype=model.dtype,
+            vocab_size=model.vocab_size,
+            max_model_len=model.max_model_len,
+            max_num_seqs=model.max_num_seqs,
+            max_logprobs=model.max_logprobs,
+            eos_token_ids=sorted(model.eos_token_ids),
             checkpoint_marker=self._marker,
-            has_tokenizer=parts.rules.tokenizer is not None,
+            has_tokenizer=model.tokenizer is not None,
             version=_release(),
-            max_images=parts.max_images,
-            default_sampling_params=settings_message(parts.rules.sampling_defaults),
+            max_images=model.max_images,
+            default_sampling_params=settings_message(model.sampling_defaults),
         )
 
     async def GetStats(self, request: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
-        return pb.Stats(**asdict(await self._dispatcher.between_steps(self._dispatcher.parts.loop.stats)))
+        return pb.Stats(**asdict(await asyncio.wrap_future(self._dispatcher.llm.thread.between_steps(Engine.stats))))
 
     async def ResetPrefixCache(
         self, request: pb.ResetPrefixCacheRequest, context: ServicerContext
     ) -> pb.ResetPrefixCacheResponse:
-        await self._dispatcher.between_steps(self._dispatcher.parts.loop.reset_prefix_cache)
+        await self._dispatcher.llm.reset_prefix_cache()
         return pb.ResetPrefixCacheResponse()
 
     async def _generate(
         self, messages: list[pb.GenerateRequest], group: pb.GenerateGroupRequest, size: int, context: ServicerContext
     ) -> None:
         """Of `group`, only what its requests share is read."""
-        parts = self._dispatcher.parts
-        settings = CallSettings(group.shared_sampling_params, parts.rules.sampling_defaults)
-        build = partial(_build, parts.limits.max_model_len, list(group.shared_images), settings)
-        submissions = [Submission(m.request_id, settings.message_of(m).n or 1, partial(build, m)) for m in messages]
+        settings = CallSettings(group.shared_sampling_params, self._dispatcher.llm.model_info.sampling_defaults)
+        submissions = generate_submissions(messages, list(group.shared_images), settings)
         ids_due = {index for index, m in enumerate(messages) if m.return_prompt_token_ids}
         logprobs_due = {index for index, m in enumerate(messages) if settings.message_of(m).HasField("prompt_logprobs")}
         slow = any(has_images(m) or settings.message_of(m).HasField("structured_outputs") for m in messages)
         async with self._dispatcher.open(submissions, size, slow_to_build=slow) as call:
 
             async def send(response: pb.GenerateResponse, update: Update) -> None:
-                prompt_ids = call.prompt_token_ids(update.index)
-                response.request_id, response.prompt_index = call.request_ids[update.index], update.index
-                response.num_prompt_tokens, response.num_cached_tokens = len(prompt_ids), update.num_cached_tokens
+                prompt_ids, cached = call.prompt_so_far(update.index)
+                response.request_id, response.prompt_index = call.submissions[update.index].request_id, update.index
+                response.num_prompt_tokens, response.num_cached_tokens = len(prompt_ids), cached
                 if update.index in ids_due:
                     ids_due.remove(update.index)
                     response.prompt_token_ids.extend(prompt_ids)
@@ -108,24 +115,22 @@ class EngineService(EngineServicer):
             async for update in call.updates():
                 if update.index in logprobs_due and any(each.token_ids for each in update.deltas):
                     logprobs_due.remove(update.index)
-                    unsent = prompt_logprob_parts(call.requests[update.index])
+                    unsent = _prompt_logprob_parts(call.requests[update.index])
                     while (part := await asyncio.to_thread(next, unsent, None)) is not None:
                         await send(part, update)
-                outputs = map(delta_message, update.deltas)
+                outputs = map(_delta_message, update.deltas)
                 await send(pb.GenerateResponse(outputs=outputs, finished=update.finished), update)
 
 
-def _build(
-    max_model_len: int,
-    shared_images: list[bytes],
-    settings: CallSettings,
-    message: pb.GenerateRequest,
-    factory: RequestFactory,
-    request_id: str,
-) -> Request:
-    params = settings.params_of(message)
-    build: Callable[..., Request] = factory.from_chat if message.HasField("chat") else factory.from_prompt
-    return build(**prompt_arguments(message, shared_images, max_model_len), params=params, request_id=request_id)
+def _score_response(request: Request) -> pb.ScoreResponse:
+    response = pb.ScoreResponse(
+        request_id=request.request_id,
+        num_prompt_tokens=len(request.prompt.token_ids),
+        num_cached_tokens=request.num_cached_tokens,
+    )
+    for score in request.scores():
+        response.scores.add(logprob=score.logprob, token_ids=score.token_ids, token_logprobs=score.token_logprobs)
+    return response
 
 
 def _release() -> str:
@@ -133,3 +138,40 @@ def _release() -> str:
         return version("hybridlm")
     except PackageNotFoundError:  # run from a source tree
         return ""
+
+
+def _delta_message(delta: CompletionOutput) -> pb.CompletionDelta:
+    message = pb.CompletionDelta(
+        index=delta.index, text=delta.text, token_ids=delta.token_ids, cumulative_logprob=delta.cumulative_logprob
+    )
+    for entries in delta.logprobs or ():
+        _fill(message.logprobs.add(), entries)
+    if delta.finish_reason is not None:
+        message.finish_reason = getattr(pb, f"FINISH_REASON_{delta.finish_reason.upper()}")
+    if isinstance(delta.stop_reason, str):
+        message.stop_string = delta.stop_reason
+    elif delta.stop_reason is not None:
+        message.stop_token_id = delta.stop_reason
+    return message
+
+
+def _prompt_logprob_parts(request: Request) -> Iterator[pb.GenerateResponse]:
+    """For a request that has a token or has finished. Its prompt's log-probabilities no longer change then.
+
+    Each part takes a while to make, so it is for neither the engine's thread nor the event loop.
+    """
+    part, size = pb.GenerateResponse(), 0
+    for entries in request.prompt_logprobs() or ():
+        item = part.prompt_logprobs.add()
+        _fill(item, entries or {})
+        if (size := size + item.ByteSize() + _FRAME_BYTES) >= _PART_BYTES:
+            yield part
+            part, size = pb.GenerateResponse(), 0
+    if size:
+        yield part
+
+
+def _fill(message: pb.TokenLogprobs, entries: Mapping[int, Logprob]) -> None:
+    add = message.entries.add
+    for token, entry in entries.items():
+        add(token_id=token, logprob=entry.logprob, rank=entry.rank, decoded_token=entry.decoded_token)

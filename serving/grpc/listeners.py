@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 from grpc.aio import ServicerContext
 
+from hybridlm.engine import EngineStopped
 from serving.grpc.dispatcher import Dispatcher
-from serving.grpc.errors import Refusal, invalid
+from serving.grpc.messages import Refusal, invalid, parse
 from serving.grpc.metrics import RequestMetrics
-from serving.grpc.parsing import parse
 from serving.grpc.settings import Settings
 
 type Gate = Callable[[ServicerContext], bool]
@@ -98,3 +98,5 @@ class _Guard(grpc.aio.ServerInterceptor):
             return await (handler.unary_stream or handler.unary_unary)(request, context)
         except NotImplementedError:
             raise Refusal(grpc.StatusCode.UNIMPLEMENTED, f"{method} is not supported.") from None
+        except EngineStopped:
+            raise Refusal(grpc.StatusCode.INTERNAL, "The engine died. The server's log says why.") from None

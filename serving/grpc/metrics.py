@@ -1,5 +1,6 @@
 """Prometheus metrics. Those that vLLM has too bear its names, so that its dashboards work."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -7,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hybridlm import Stats
+from hybridlm.engine import Delta, Request
 
 _SECONDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
 _COUNTERS = (
@@ -54,6 +56,40 @@ class RequestMetrics:
         self.refused = counter("hybridlm:calls_refused", "Calls that were answered with an error.", "code")
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.").labels(model)
         self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.").labels(model)
+        self._last_token_at: dict[Request, dict[int, float]] = {}  # of the open requests, by completion
+
+    def observe(self, deltas: list[Delta]) -> None:
+        """Runs on the engine's thread, after each step."""
+        now, ended = time.monotonic(), set()
+        for delta in deltas:
+            request = delta.request
+            if (times := self._last_token_at.get(request)) is None:
+                times = self._last_token_at[request] = {}
+                if request.started_at is not None:
+                    self.queue_time.observe(request.started_at - request.arrived_at)
+                if request.candidates is not None and request.has_results:  # only then do its cached tokens count
+                    self._count_prompt(request)
+            if delta.token_ids:
+                if delta.index in times:
+                    self.between_tokens.observe(now - times[delta.index])
+                elif not times:
+                    self.first_token.observe(now - request.arrived_at)
+                    self._count_prompt(request)
+                times[delta.index] = now
+            if delta.finish_reason is not None:
+                self.count_ends(delta.finish_reason)
+                if not request.num_unfinished:
+                    ended.add(request)
+        for request in ended:
+            self.total_time.observe(now - request.arrived_at)
+            del self._last_token_at[request]
+
+    def count_ends(self, reason: str, count: int = 1) -> None:
+        self.finished.labels(self.model, reason).inc(count)
+
+    def _count_prompt(self, request: Request) -> None:
+        for counter in (self.prompt_tokens, self.queried_tokens):
+            counter.inc(len(request.prompt.token_ids))
 
 
 class EngineMetrics(Collector):

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from hybridlm.engine import PreprocessedImage
-from serving.grpc.fields import set_fields
+from serving.grpc.messages import set_fields
 
 # These say again what the tensors and the token ids do. The cache key is our own hash: a client's could be forged.
 _HINTS = ("im_token_id", "mm_placeholders", "mm_hashes", "batched_keys", "flat_keys", "keep_on_cpu_keys")

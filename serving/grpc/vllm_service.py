@@ -14,13 +14,10 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from hybridlm import CompletionOutput
-from hybridlm.engine import Request, RequestFactory, RequestRules
-from serving.deltas import join_deltas
-from serving.grpc.dispatcher import Dispatcher, Submission
-from serving.grpc.errors import Refusal
-from serving.grpc.fields import CONSTRAINT_FIELDS, sampling_params, set_fields, structured_outputs, token_ids
-from serving.grpc.gateway_tokenizer import corrected_template, zip_tokenizer
-from serving.grpc.open_thought import OpenThought
+from hybridlm.engine import Request, RequestFactory, Submission, join_deltas
+from serving.grpc.dispatcher import Dispatcher
+from serving.grpc.gateway_template import OpenThought, corrected_template, zip_tokenizer
+from serving.grpc.messages import CONSTRAINT_FIELDS, Refusal, sampling_params, set_fields, structured_outputs, token_ids
 from serving.grpc.vllm_images import images_of
 
 # Lists of what we support, so that a field which a later release of the protocol adds is refused too.
@@ -48,19 +45,18 @@ class VllmService(VllmEngineServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         thought = self._thought_to_close(request)
-        build = partial(_build, self._dispatcher.parts.rules, request, thought)
-        submission = Submission(request.request_id, request.sampling_params.n or 1, build)
+        submission = Submission(request.request_id, partial(_build, request, thought), request.sampling_params.n or 1)
         num_top = request.sampling_params.logprobs
         so_far: dict[int, CompletionOutput] = {}
         slow = any(map(request.HasField, _IMAGE_FIELDS)) or request.sampling_params.HasField("constraint")
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
-            counts = {"prompt_tokens": len(call.prompt_token_ids(0))}
             async for update in call.updates():
                 deltas = [
                     d if thought is None or d.index in so_far else thought.led_by_end_tag(d) for d in update.deltas
                 ]
                 join_deltas(so_far, deltas)
-                counts["cached_tokens"] = update.num_cached_tokens
+                prompt_ids, cached = call.prompt_so_far(0)
+                counts = {"prompt_tokens": len(prompt_ids), "cached_tokens": cached}
                 for delta in deltas:
                     if delta.finish_reason == "error":  # a gateway would show the broken answer as a good one
                         raise Refusal(StatusCode.INTERNAL, _FAILED)
@@ -86,13 +82,13 @@ class VllmService(VllmEngineServicer):
         self, request: common_pb2.FlushCacheRequest, context: ServicerContext
     ) -> common_pb2.FlushCacheResponse:
         """Open requests go on, so there is nothing to wait `timeout_s` for."""
-        await self._dispatcher.between_steps(self._dispatcher.parts.loop.reset_prefix_cache)
+        await self._dispatcher.llm.reset_prefix_cache()
         return common_pb2.FlushCacheResponse(success=True)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: ServicerContext) -> pb.GetModelInfoResponse:
-        parts = self._dispatcher.parts
+        model = self._dispatcher.llm.model_info
         # A gateway that cannot open the folder asks GetTokenizer. Given a name, it would try the hub first.
-        folder = str(parts.checkpoint.folder.absolute())
+        folder = str(model.folder.absolute())
         # So does one that finds no tokenizer at the path, which is how a corrected template reaches it.
         tokenizer_path = folder if self._corrected_template is None else f"{folder}/config.json"
         return pb.GetModelInfoResponse(
@@ -100,39 +96,38 @@ class VllmService(VllmEngineServicer):
             tokenizer_path=tokenizer_path,
             served_model_name=self._name,
             is_generation=True,
-            supports_vision=parts.max_images > 0,
-            max_context_length=parts.limits.max_model_len,
-            max_req_input_len=parts.limits.max_model_len - 1,
-            vocab_size=parts.rules.vocab_size,
-            model_type=parts.checkpoint.model_type,
-            architectures=parts.checkpoint.architectures,
-            eos_token_ids=sorted(parts.rules.eos_token_ids),
-            default_sampling_params_json=json.dumps(dict(parts.rules.sampling_defaults)),
+            supports_vision=model.max_images > 0,
+            max_context_length=model.max_model_len,
+            max_req_input_len=model.max_model_len - 1,
+            vocab_size=model.vocab_size,
+            model_type=model.model_type,
+            architectures=model.architectures,
+            eos_token_ids=sorted(model.eos_token_ids),
+            default_sampling_params_json=json.dumps(dict(model.sampling_defaults)),
         )
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: ServicerContext
     ) -> pb.GetServerInfoResponse:
-        parts = self._dispatcher.parts
-        # This asks the gateway to pass data URLs on, so that an image gives the same pixels through every door.
+        model = self._dispatcher.llm.model_info
+        # This asks the gateway to pass data URLs on, so that an image gives the same pixels as in Python.
         images = {
             "mm_processor": "inprocess",
             "mm_media_ref_schemes": "data",
-            "mm_item_limits": f"image={parts.max_images}",
+            "mm_item_limits": f"image={model.max_images}",
         }
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=self._dispatcher.num_open_requests,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
-            max_num_seqs=parts.limits.max_num_seqs,
-            **(images if parts.max_images else {}),
+            max_num_seqs=model.max_num_seqs,
+            **(images if model.max_images else {}),
         )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: ServicerContext) -> pb.GetLoadsResponse:
-        parts = self._dispatcher.parts
-        stats = await asyncio.to_thread(self._dispatcher.engine.recent_stats)
-        assert stats is not None
+        model = self._dispatcher.llm.model_info
+        stats = self._dispatcher.llm.stats()
         # Cached pages are left out: a full cache is the normal state, and the gateway would take it for overload.
         load = pb.SchedulerLoad(
             num_running_reqs=stats.running_sequences,
@@ -141,15 +136,15 @@ class VllmService(VllmEngineServicer):
             num_used_tokens=stats.kv_tokens_running,
             max_total_num_tokens=stats.kv_cache_tokens,
             token_usage=stats.kv_tokens_running / stats.kv_cache_tokens,
-            max_running_requests=parts.limits.max_num_seqs,
+            max_running_requests=model.max_num_seqs,
         )
         return pb.GetLoadsResponse(timestamp=datetime.now(UTC).isoformat(), dp_rank_count=1, loads=[load])
 
     async def GetTokenizer(self, request: common_pb2.GetTokenizerRequest, context: ServicerContext) -> None:
-        parts = self._dispatcher.parts
-        if parts.rules.tokenizer is None:
+        model = self._dispatcher.llm.model_info
+        if model.tokenizer is None:
             raise Refusal(StatusCode.FAILED_PRECONDITION, "The model's folder has no tokenizer.")
-        archive = await asyncio.to_thread(zip_tokenizer, parts.checkpoint.folder, self._corrected_template)
+        archive = await asyncio.to_thread(zip_tokenizer, model.folder, self._corrected_template)
         for start in range(0, len(archive), _CHUNK_BYTES):
             end = start + _CHUNK_BYTES
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
@@ -157,11 +152,11 @@ class VllmService(VllmEngineServicer):
 
     @cached_property
     def _corrected_template(self) -> str | None:
-        return corrected_template(self._dispatcher.parts.rules.tokenizer)
+        return corrected_template(self._dispatcher.llm.model_info.tokenizer)
 
     @cached_property
     def _open_thought(self) -> OpenThought | None:
-        return OpenThought.of_template(self._dispatcher.parts.rules.tokenizer)
+        return OpenThought.of_template(self._dispatcher.llm.model_info.tokenizer)
 
     def _thought_to_close(self, request: pb.GenerateRequest) -> OpenThought | None:
         """`grammar_from_first_token` says that the constraint was written for the prompt as it is."""
@@ -173,17 +168,13 @@ class VllmService(VllmEngineServicer):
 
 
 def _build(
-    rules: RequestRules,
-    message: pb.GenerateRequest,
-    thought: OpenThought | None,
-    factory: RequestFactory,
-    request_id: str,
+    message: pb.GenerateRequest, thought: OpenThought | None, factory: RequestFactory, request_id: str
 ) -> Request:
     fields = set_fields(message, (*_REQUEST_FIELDS, *_IMAGE_FIELDS))
     if message.data_parallel_rank:
         raise ValueError(f"data_parallel_rank={message.data_parallel_rank} is not supported: there is one rank.")
     # proto3 leaves a zero out, so a zero top_p, repetition_penalty or n gets its default.
-    defaults = {name: value for name, value in rules.sampling_defaults.items() if name not in _ZERO_IS_A_VALUE}
+    defaults = {name: value for name, value in factory.model.sampling_defaults.items() if name not in _ZERO_IS_A_VALUE}
     settings = {**defaults, "skip_special_tokens": False, **set_fields(message.sampling_params, _SAMPLING_FIELDS)}
     settings.pop("spaces_between_special_tokens", None)  # it shapes text, and this protocol returns token ids
     settings.pop("grammar_from_first_token", None)  # every constraint starts there
@@ -195,7 +186,7 @@ def _build(
         prompt["prompt"] = fields["text"]
     elif "tokenized" in fields:
         ids = set_fields(message.tokenized, ("input_ids", "original_text")).get("input_ids", ())
-        ids = token_ids(ids, rules.max_model_len)
+        ids = token_ids(ids, factory.model.max_model_len)
         prompt["prompt_token_ids"] = ids if thought is None else thought.closed(ids)
     else:
         raise ValueError("The request has no prompt. Set tokenized or text.")

@@ -18,10 +18,11 @@ def job(engine, tmp_path, capsys, monkeypatch):
 
     def shared_start(options):
         job.num_starts += 1
-        engine.loop.reset_prefix_cache()
+        engine.step()  # reports what an earlier job aborted
+        engine.reset_prefix_cache()
         return engine
 
     monkeypatch.setattr("serving.batch.job.start", shared_start)
     yield job
-    stats = engine.loop.stats()
+    stats = engine.stats()
     assert stats.running_sequences == stats.waiting_sequences == 0

@@ -45,7 +45,7 @@ def test_chats(job):
 
 
 def test_completions(job, engine):
-    encode = engine.rules.tokenizer.encode
+    encode = engine.model.tokenizer.encode
     price = COLOR.replace("color", "price")
     job.write(
         [
@@ -73,7 +73,7 @@ def test_completions(job, engine):
 
 
 def test_log_probabilities(job, engine):
-    lead, follow = engine.rules.tokenizer.encode("é")
+    lead, follow = engine.model.tokenizer.encode("é")
     # The penalty makes the second byte of the character follow the first.
     split = {"max_tokens": 2, "logit_bias": {lead: 1500, follow: 1000}, "repetition_penalty": 2}
     job.write(
@@ -166,7 +166,7 @@ def test_prompt_logprobs_and_allowed_tokens(job, engine):
         [
             completion("text", prompts, n=2, prompt_logprobs=2, max_tokens=1),
             chat("chat", n=2, prompt_logprobs=0, prompt_logprob_start=5, max_tokens=1),
-            completion("allowed", allowed_token_ids=engine.rules.tokenizer.encode("q"), max_tokens=3),
+            completion("allowed", allowed_token_ids=engine.model.tokenizer.encode("q"), max_tokens=3),
         ]
     )
     assert job.run() == 0
@@ -174,14 +174,14 @@ def test_prompt_logprobs_and_allowed_tokens(job, engine):
     assert bodies["allowed"]["choices"][0]["text"] == "qqq" and "prompt_logprobs" not in json.dumps(bodies["allowed"])
 
     requests = [engine.factory.from_prompt(each, SamplingParams(prompt_logprobs=2, max_tokens=1)) for each in prompts]
-    engine.loop.submit(requests, lambda _: None)
-    while not engine.loop.idle:
-        engine.loop.step()
+    engine.submit(requests)
+    while not engine.idle:
+        engine.step()
     assert "prompt_logprobs" not in bodies["text"] and len(bodies["text"]["choices"]) == 4
     for choice in bodies["text"]["choices"]:
         first, *steps = choice["prompt_logprobs"]
         assert first is None
-        for step, wanted in zip(steps, requests[choice["index"] // 2].prompt_logprobs[1:], strict=True):
+        for step, wanted in zip(steps, requests[choice["index"] // 2].prompt_logprobs()[1:], strict=True):
             assert step == {
                 str(token): {"logprob": pytest.approx(e.logprob, abs=1e-3), "rank": e.rank}
                 | {"decoded_token": e.decoded_token}
@@ -206,6 +206,6 @@ def test_a_row_too_large_to_hold_is_an_error_row(job):
 def test_a_lines_prompts_share_its_lists_and_not_their_seed(job, engine):
     line = completion("a", ["Product:"] * 3, temperature=3, max_tokens=4, stop_token_ids=[5], logit_bias={7: 1})
     requests = RequestBuilder(engine.factory, {}, 0, minus_one_is_a_seed=False).build(read(line), "a")
-    assert len({id(request.token_rules) for request in requests}) == 1
+    assert len({id(request._rules) for request in requests}) == 1
     job.write([line])
     assert job.run() == 0 and len({choice["text"] for choice in job.choices()["a"]}) == 3

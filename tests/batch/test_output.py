@@ -157,7 +157,7 @@ def test_after_a_kill_the_same_command_resumes(job):
 @pytest.mark.parametrize("fault", ["Ctrl-C", "device", "full disk", "edit"])
 def test_a_run_that_is_stopped_leaves_whole_rows_and_resumes(job, engine, monkeypatch, fault):
     job.write(sampled(30))
-    original, dispatch = job.input.read_bytes(), engine.loop.runner.dispatch
+    original, dispatch = job.input.read_bytes(), engine.runner.dispatch
 
     class SmallDisk(io.FileIO):
         def write(self, data):
@@ -177,7 +177,7 @@ def test_a_run_that_is_stopped_leaves_whole_rows_and_resumes(job, engine, monkey
         if fault == "full disk":
             patch.setattr("serving.batch.output.io", SimpleNamespace(FileIO=SmallDisk))
         else:
-            patch.setattr(engine.loop.runner, "dispatch", faulty)
+            patch.setattr(engine.runner, "dispatch", faulty)
         if fault == "device":
             with pytest.raises(RuntimeError):
                 job.run()

@@ -27,7 +27,8 @@ def opinionated(job, engine, monkeypatch):
 
     def start(options):
         defaults = {"top_k": 1, "max_tokens": 3} if options.generation_config == "auto" else {}
-        return replace(engine, rules=replace(engine.rules, sampling_defaults=defaults))
+        monkeypatch.setattr(engine, "model", replace(engine.model, sampling_defaults=defaults))
+        return engine
 
     monkeypatch.setattr("serving.batch.job.start", start)
     return job

@@ -16,10 +16,10 @@ def test_a_shuffled_file_prefills_little_more_than_its_distinct_tokens(job, engi
     monkeypatch.setattr("serving.batch.feeder.MAX_WAITING", 32)
     prompts = shuffled_prompts(20)
     write_input(job.input, prompts, max_tokens=1)
-    before = engine.loop.stats().prefill_tokens
+    before = engine.stats().prefill_tokens
     assert job.run() == 0
-    computed = engine.loop.stats().prefill_tokens - before
-    assert computed <= 1.05 * distinct_tokens(map(engine.rules.tokenizer.encode, prompts))
+    computed = engine.stats().prefill_tokens - before
+    assert computed <= 1.05 * distinct_tokens(map(engine.model.tokenizer.encode, prompts))
     usages = [body["usage"] for body in job.bodies().values()]
     saved = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert len(usages) == 200 and computed + saved == sum(usage["prompt_tokens"] for usage in usages)
@@ -43,9 +43,9 @@ def test_the_batch_stays_full_where_a_window_ends(job, engine):
     job.write(sampled(32))
     steps = []
     for window in (3, 32):
-        before = engine.loop.stats().steps
+        before = engine.stats().steps
         assert job.run(f"--window={window}") == 0
-        steps.append(engine.loop.stats().steps - before)
+        steps.append(engine.stats().steps - before)
         job.output.unlink()
     assert steps[0] == steps[1]
 
@@ -67,9 +67,9 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
         for index in range(5000)
     )
     params, queued = SamplingParams(), []
-    loop = Stub(
-        scheduler=Stub(num_running=0), submit=lambda new, *_, **__: queued.extend(new), step=first_step, abort=len
+    engine = Stub(
+        stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len
     )
     with pytest.raises(InterruptedError):
-        next(Feeder(loop).run(Task(1, "a", None, [Stub(params=params, prompt=prompt)]) for prompt in prompts))
+        next(Feeder(engine).run(Task(1, "a", None, [Stub(request=Stub(params=params, prompt=prompt))]) for prompt in prompts))
     assert len(queued) == expected

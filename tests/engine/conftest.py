@@ -62,7 +62,7 @@ def make_llm(shared_engine):
         host = llm._core._limits.host._replace(capacity=host_bytes)
         limits = {"reserves_boundaries": False, "snapshot_interval": 0, "host": host, **limits}
         loop = llm._core
-        assert not loop._strands, "an earlier test left a request open"
+        assert not loop._open, "an earlier test left a request open"
         llm.engine.step()
         loop.scheduler = Scheduler(replace(loop._limits, **limits))
         loop._cached_tokens = loop._generated_tokens = 0

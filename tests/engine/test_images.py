@@ -319,11 +319,11 @@ def test_a_save_is_tied_to_its_tower_and_gives_its_text_to_an_engine_without_one
 def test_a_server_can_forbid_paths_and_learn_the_limit(folder, tmp_path):
     photo(40, 40).save(path := tmp_path / "photo.png")
     options = Options(model=folder, enforce_eager=True, limit_mm_per_prompt={"image": 3}, **SIZES)
-    parts = start(options, allow_image_paths=False)
-    assert parts.max_images == 3
-    assert len(parts.factory.from_prompt(image_prompt(SLOT, path.read_bytes()), None).prompt.token_ids) == 6
+    engine = start(options, allow_image_paths=False)
+    assert engine.model.max_images == 3
+    assert len(engine.factory.from_prompt(image_prompt(SLOT, path.read_bytes()), None).prompt.token_ids) == 6
     with pytest.raises(ValueError, match="opens none"):
-        parts.factory.from_prompt(image_prompt(SLOT, str(path)), None)
+        engine.factory.from_prompt(image_prompt(SLOT, str(path)), None)
 
 
 def test_a_tower_that_cannot_be_served_is_named(tmp_path, caplog):
@@ -332,11 +332,11 @@ def test_a_tower_that_cannot_be_served_is_named(tmp_path, caplog):
     with pytest.raises(ValueError, match=r"model\.visual\..* For text alone, pass limit_mm_per_prompt"):
         load(tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
-    parts = start(Options(model=tmp_path, enforce_eager=True, **SIZES))
-    assert parts.max_images == 0
+    engine = start(Options(model=tmp_path, enforce_eager=True, **SIZES))
+    assert engine.model.max_images == 0
     assert "Only text is served" in caplog.text
     with pytest.raises(ValueError, match=r"no preprocessor_config\.json"):
-        parts.factory.from_prompt(PROMPTS["one"], None)
+        engine.factory.from_prompt(PROMPTS["one"], None)
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ import pytest
 from hybridlm import SamplingParams
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.runner import sampler
-from hybridlm.runner.row_settings import RowSettings, Sampling, sampler_inputs
-from hybridlm.runner.token_rules import TokenRules
+from hybridlm.runner.row_settings import RowSettings, Sampling, TokenRules, sampler_inputs
 from tests.engine.support import POISON, cached, generate, greedy, logprob_table
 from tests.prompts import tokens
 from tests.tiny_model import CONFIG_EOS
@@ -180,14 +179,14 @@ def test_settings_that_cannot_be_followed_are_named(llm, settings, message):
 
 @pytest.mark.parametrize(("num_prompts", "n"), [(1, 400), (400, 1)])
 def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
-    rules = replace(llm._factory._rules, vocab_size=50_000)
-    factory, many = RequestFactory(rules, None, 0, find_boundary=False), range(1000, 50_000)
+    model = replace(llm.model_info, vocab_size=50_000)
+    factory, many = RequestFactory(model, None, 0, find_boundary=False), range(1000, 50_000)
     params = SamplingParams(n=n, stop_token_ids=many, allowed_token_ids=many, logit_bias=dict.fromkeys(many[:9000], 1))
     tracemalloc.start()
     requests = [factory.from_prompt({"prompt_token_ids": [1]}, params) for _ in range(num_prompts)]
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert sum(len(request.completions) for request in requests) == 400
+    assert sum(len(request.sequences) for request in requests) == 400
     assert held < 16 << 20
 
     params.stop_token_ids.pop()  # a change is seen by later requests, and by no earlier one
@@ -198,8 +197,9 @@ def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
 def test_only_running_completions_have_a_copy_of_the_prompt(llm):
     request = llm._factory.from_prompt({"prompt_token_ids": tokens(300, 1)}, greedy(2, n=60, logprobs=None))
     llm._core.submit([request])
-    while not request.finished:
-        lists = {id(each.sequence.tokens) for each in request.completions if len(each.sequence.tokens) >= 300}
+    deltas = []
+    while request.num_unfinished:
+        lists = {id(each.tokens) for each in request.sequences if len(each.tokens) >= 300}
         assert len(lists) <= 1 + llm.stats().running_sequences
-        llm._core.step()
-    assert [len(output.token_ids) for output in request.output().outputs] == [2] * 60
+        deltas += llm._core.step()
+    assert [len(delta.token_ids) for delta in deltas] == [2] * 60

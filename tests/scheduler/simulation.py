@@ -9,12 +9,16 @@ from itertools import accumulate
 
 import numpy as np
 
+from hybridlm import SamplingParams
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.cache.transfers import Install, Offload
-from hybridlm.engine.scoring import ScoreRequest
+from hybridlm.engine.model_info import ModelInfo
+from hybridlm.engine.request import Request
+from hybridlm.engine.scoring import CandidateTrie
 from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images import ImageSpan
+from hybridlm.runner.row_settings import TokenRules
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Query, Scheduler, Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
@@ -195,11 +199,12 @@ class Simulation:
 
     def score(self, prompt, candidates, *, private=False, **options):
         tokenized = TokenizedPrompt(prompt, **{"boundary": len(prompt) - 1 or None, **options})
-        call = ScoreRequest("", tokenized, candidates, share_prefixes=not private)
-        for strand in call.strands:
-            strand.job = call
-            self.scheduler.add(strand.sequence)
-            self.open[strand.sequence] = strand
+        model = ModelInfo(None, 100, frozenset(), self.limits.max_model_len, 0, not private, str)
+        rules = TokenRules(SamplingParams(), frozenset(), 100)
+        call = Request("", tokenized, rules, model, candidates=CandidateTrie(candidates))
+        for sequence in call.sequences:
+            self.scheduler.add(sequence)
+            self.open[sequence] = call
         self.calls[call] = [expected_scores(prompt, candidate) for candidate in candidates]
         return call
 
@@ -306,11 +311,12 @@ class Simulation:
     def _take_scores(self, seats):
         broken = [seat for seat in seats if seat.current and not self.scheduler.accept_scores(seat)]
         for seat in [seat for seat in seats if seat.current and seat not in broken]:
-            strand = self.open[seat.sequence]
-            strand.finish("length")
+            call = self.open[seat.sequence]
+            seat.sequence.finish_reason = "length"
+            call.num_unfinished -= 1
             self.abort(seat.sequence)
-            if strand.job.finished:
-                assert [score.token_logprobs for score in strand.job.scores()] == self.calls[strand.job]
+            if not call.num_unfinished:
+                assert [score.token_logprobs for score in call.scores()] == self.calls[call]
         return broken
 
     def _check_output(self, sequence):

@@ -87,7 +87,7 @@ def test_random_schedules(first_seed):
     simulations = [run_schedule(seed) for seed in range(first_seed, first_seed + 20)]
     for counter in ("preemptions", "host_loads", "device_hit_tokens", "reuse_lost_tokens", "snapshots_skipped"):
         assert any(getattr(sim.counters, counter) for sim in simulations), f"no schedule reached {counter}"
-    assert any(call.finished for sim in simulations for call in sim.calls)
+    assert any(not call.num_unfinished for sim in simulations for call in sim.calls)
     assert any(sim.failed for sim in simulations)
     assert any(sim.prompts_scored for sim in simulations)
 

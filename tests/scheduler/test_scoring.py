@@ -21,7 +21,7 @@ def score(sim, prompt, candidates, **options):
     call = sim.score(prompt, candidates, **options)
     while sim.open:
         assert not sim.step().decodes
-    assert call.finished
+    assert not call.num_unfinished
     return sim.counters.prefill_tokens - before
 
 

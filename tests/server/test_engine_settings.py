@@ -7,8 +7,8 @@ import pytest
 
 from hybridlm import SamplingParams
 from hybridlm.loading.model_files import DEMO_FOLDER
-from serving.grpc.client_group import Group
-from serving.grpc.engine_settings import CallSettings
+from serving.grpc.client_messages import Group
+from serving.grpc.engine_requests import CallSettings
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
 from tests.server.support import GREEDY, status

@@ -1,20 +1,21 @@
-"""Costly calls beside cheap ones, in a dispatcher whose engine is a stand-in. Images and constraints are real."""
+"""Costly calls beside cheap ones, on an engine thread that never starts. Images and constraints are real."""
 
 import asyncio
 import threading
+import uuid
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 from PIL import Image
 
 from hybridlm import SamplingParams, StructuredOutputsParams
+from hybridlm.engine import Submission
 from hybridlm.engine.constraints import grammar_trial
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.request import RequestRules
+from hybridlm.engine.model_info import ModelInfo
+from hybridlm.engine.thread import EngineThread
 from hybridlm.inputs.budget import Cancelled
 from hybridlm.inputs.images.photos import PhotoReader
-from serving.grpc.dispatcher import Dispatcher, Submission
 from tests.inputs.support import demo_tokenizer
 from tests.inputs.test_images import PNG, png_header, settings_of
 from tests.photos import SLOT, image_prompt
@@ -31,11 +32,8 @@ class Bench:
 
     def __init__(self, monkeypatch):
         self.decoding, self.stopped, self.prompts_built = threading.Semaphore(0), threading.Semaphore(0), []
-        self.dispatcher = Dispatcher(Mock(), SimpleNamespace(max_num_queued_seqs=100), Mock())
-        self.dispatcher.engine = Mock()
-        self.dispatcher.engine.parts.limits.max_num_seqs = 8
-        rules = RequestRules(demo_tokenizer(), VOCAB_SIZE, frozenset([END_OF_TEXT]), 4096, 0, True, str, settings_of())
-        self.dispatcher.engine.parts.factory = RequestFactory(rules, None, 0, find_boundary=False)
+        model = ModelInfo(demo_tokenizer(), VOCAB_SIZE, frozenset([END_OF_TEXT]), 4096, 0, True, str, settings_of())
+        self.thread = EngineThread(Mock(factory=RequestFactory(model, None, 0, find_boundary=False)))
 
         def decode(reader, data, budget):
             if data == png_header(8900, 8900):
@@ -57,9 +55,10 @@ class Bench:
                 self.prompts_built.append(prompt)
                 return request
 
-            return Submission(request_id, 1, build)
+            return Submission(request_id or uuid.uuid4().hex, build)
 
-        async with self.dispatcher.open(list(map(submission, prompts)), message_bytes, slow_to_build=slow) as call:
+        with self.thread.open(list(map(submission, prompts))) as call:
+            await call.submit(message_bytes, slow_to_build=slow)
             if not call.requests:
                 return [delta.finish_reason async for update in call.updates() for delta in update.deltas]
             return [request.prompt for request in call.requests]
@@ -99,7 +98,7 @@ def test_an_abort_stops_the_decoding_too(monkeypatch):
         bench = Bench(monkeypatch)
         async with bench.beside([bench.call(HUGE, request_id="huge")]) as (task,):
             await happens(bench.decoding)
-            bench.dispatcher.abort(["huge"])
+            bench.thread.abort_ids(["huge"])
             assert await task == ["abort"]
 
     asyncio.run(run())

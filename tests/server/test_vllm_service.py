@@ -9,8 +9,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
 from hybridlm import SamplingParams, StructuredOutputsParams
-from serving.grpc.gateway_tokenizer import corrected_template
-from serving.grpc.open_thought import OpenThought, render_question
+from serving.grpc.gateway_template import OpenThought, corrected_template, render_question
 from tests.demo import MARKER
 from tests.server.support import COLOR_SCHEMA, LISTING, QUESTIONS, status
 

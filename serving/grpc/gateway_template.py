@@ -1,13 +1,11 @@
-"""Turns thinking off in a constrained chat that a gateway has rendered.
+"""What the gateway needs to know of a chat template, to tell a model's thought from its answer."""
 
-A constraint holds from the first token. If the prompt ends in an open thought, or where the model would open one, the
-gateway would report the answer as reasoning. So the model gets the generation prompt that the template has for thinking
-off, and the gateway gets the tag that ends the thought, ahead of the answer.
-"""
-
+import io
 import re
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 from hybridlm import CompletionOutput, Logprob
@@ -19,7 +17,12 @@ _LAST_END_TAG = re.compile(r"</(\w+)>\s*\Z")
 
 @dataclass(frozen=True)
 class OpenThought:
-    """Token ids: the template's generation prompt with thinking on and off, and the tag."""
+    """Turns thinking off in a constrained chat that a gateway has rendered.
+
+    A constraint holds from the first token. If the prompt ends in an open thought, or where the model would open one,
+    the gateway would report the answer as reasoning. So the model gets the generation prompt that the template has for
+    thinking off, and the gateway gets the tag that ends the thought, ahead of the answer. The fields are token ids.
+    """
 
     thinking: list[int]
     not_thinking: list[int]
@@ -71,3 +74,37 @@ def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
     history = render_question(tokenizer, add_generation_prompt=False, enable_thinking=enable_thinking)
     whole = render_question(tokenizer, enable_thinking=enable_thinking)
     return whole.removeprefix(history) if whole.startswith(history) else ""
+
+
+_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+# Jinja drops the line break after a comment, so no prompt changes.
+_THINKING_IS_OFF = "{# set thinking = false #}\n"
+
+
+def corrected_template(tokenizer: Tokenizer | None) -> str | None:
+    """None unless the template has a switch for thinking, and that is off when a chat leaves it out.
+
+    The SMG gateway guesses from a template's source whether such a chat thinks. It takes any template with a switch for
+    one that does, and then reports a plain answer as reasoning. A comment that it looks for corrects that.
+    """
+    if tokenizer is None:
+        return None
+    try:
+        default = render_question(tokenizer)
+        on, off = (render_question(tokenizer, enable_thinking=value) for value in (True, False))
+    except ValueError:
+        return None
+    return _THINKING_IS_OFF + tokenizer.get_chat_template() if default == off != on else None
+
+
+def zip_tokenizer(folder: Path, template: str | None) -> bytes:
+    """`template` takes the place of the folder's own."""
+    files = {path.name: path.read_bytes() for pattern in _FILES for path in folder.glob(pattern)}
+    if template is not None:
+        files["chat_template.jinja"] = template.encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in sorted(files.items()):
+            # Without a date, every replica gives the same digest.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

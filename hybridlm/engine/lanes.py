@@ -1,4 +1,4 @@
-"""The threads that turn messages into requests. Work waits only behind work of about its own cost."""
+"""The threads that turn prompts into requests. Work waits only behind work of about its own cost."""
 
 import math
 import os

@@ -3,23 +3,26 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
+import sys
 import time
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import start_http_server
 
-from hybridlm.engine import EngineParts, Options, holds_a_save, start
+from hybridlm import AsyncLLM, Stats
+from hybridlm.engine import EngineStopped, Options, holds_a_save, start
 from serving.grpc.dispatcher import Dispatcher
 from serving.grpc.engine_service import EngineService
-from serving.grpc.errors import Refusal
-from serving.grpc.gateway import Gateway
+from serving.grpc.gateway import Gateway, GatewayFailure
 from serving.grpc.listeners import key_gate, listen, new_server
+from serving.grpc.messages import Refusal
 from serving.grpc.metrics import EngineMetrics, RequestMetrics
 from serving.grpc.settings import Settings
 from serving.proto.hybridlm_pb2_grpc import add_EngineServicer_to_server
@@ -35,8 +38,7 @@ class Server:
         self._options = options
         self._settings = settings
         self._metrics = RequestMetrics(settings.served_model_name)
-        self._dispatcher = Dispatcher(partial(_start_engine, options, settings), settings, self._metrics)
-        self._engine = self._dispatcher.engine
+        self._dispatcher = Dispatcher(settings, self._metrics)
         self._gateway = Gateway(settings)
         self._health = health.aio.HealthServicer()
         self._service_names = ["", "hybridlm.v1.Engine"]
@@ -49,20 +51,43 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._count_signal)
         await self._listen()
-        self._engine.start()
         serving = asyncio.create_task(self._serve())
-        while not (self._signals or serving.done() or self._engine.failure):
+        while not (self._signals or serving.done() or self._has_died()):
             await self._publish_health()
             await asyncio.sleep(_POLL_SECONDS)
         failure = serving.exception() if serving.done() else None
         serving.cancel()
-        if failure is not None:
+        refused = isinstance(failure, ValueError) and self._dispatcher.started is None
+        if refused or isinstance(failure, GatewayFailure):
             logger.error("%s", failure)
+        elif failure is not None:
+            logger.critical("The server did not start.", exc_info=failure)
 
         await self._drain()
-        if self._engine.failure:
-            return _report_death(self._engine.failure, started=self._engine.ready)
-        return int(not await self._save_cache() or failure is not None)
+        if refused:
+            return 2
+        return int(self._has_died() or not await self._save_cache() or failure is not None)
+
+    def _load(self) -> AsyncLLM:
+        engine = start(self._options, allow_image_paths=False)
+        if self._settings.http_port is not None and engine.model.tokenizer is None:
+            raise ValueError("--http-port needs a tokenizer, and the model's folder has none.")
+        if (folder := self._settings.prefix_cache_dir) is not None and holds_a_save(folder):
+            try:
+                engine.load_prefix_cache(folder)
+            except ValueError as error:  # new weights must not keep a replica from starting
+                logger.warning("%s Starting with an empty cache, which replaces that one on the way down.", error)
+        # JAX leaves very many long-lived objects, and every full collection would stop all streams to walk them.
+        gc.collect()
+        gc.freeze()
+        gc.collect()  # resets the collector's count of old objects, which decides how often it runs
+        return AsyncLLM.around(engine, self._metrics.observe)
+
+    def _has_died(self) -> bool:
+        return self._dispatcher.started is not None and self._dispatcher.started.thread.failure is not None
+
+    def _stats(self) -> Stats | None:
+        return None if self._dispatcher.started is None else self._dispatcher.started.stats()
 
     def _count_signal(self) -> None:
         self._signals += 1
@@ -85,7 +110,7 @@ class Server:
             await listener.start()
 
         if settings.metrics_port is not None:
-            self._metrics.registry.register(EngineMetrics(settings.served_model_name, self._engine.recent_stats))
+            self._metrics.registry.register(EngineMetrics(settings.served_model_name, self._stats))
             metrics_server, _ = start_http_server(settings.metrics_port, settings.host, self._metrics.registry)
             logger.info("Metrics are at http://%s/metrics", settings.address(metrics_server.server_port))
         logger.info("gRPC listens on %s. Loading %s.", settings.address(port), self._options.model)
@@ -104,13 +129,12 @@ class Server:
         self._service_names.append("vllm.grpc.engine.VllmEngine")
 
     async def _serve(self) -> None:
-        """Ends only if the gateway cannot be started."""
-        while not self._engine.ready:
-            await asyncio.sleep(_POLL_SECONDS)
+        """Ends only if the engine or the gateway cannot be started."""
+        self._dispatcher.started = llm = await asyncio.to_thread(self._load)
         logger.info("The engine is ready.")
         if self._settings.http_port is None:
             await asyncio.Event().wait()
-        await self._gateway.supervise(self._engine.parts.max_images)
+        await self._gateway.supervise(llm.model_info.max_images)
 
     async def _publish_health(self) -> None:
         healthy = self._dispatcher.trouble() is None and (self._settings.http_port is None or self._gateway.ready)
@@ -125,62 +149,57 @@ class Server:
 
     async def _drain(self) -> None:
         """Open calls run on until the timeout, a second signal or the engine's death. The rest get an error."""
-        self._dispatcher.start_draining()
+        self._dispatcher.draining = True
         self._gateway.start_draining()
         await self._publish_health()
         deadline = time.monotonic() + self._settings.shutdown_timeout
         # The gateway exits once it has passed on its last answer.
         while (self._dispatcher.num_open_requests or self._gateway.running) and time.monotonic() < deadline:
-            if self._signals > 1 or self._engine.failure:
+            if self._signals > 1 or self._has_died():
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        if self._engine.ready and self._engine.failure:
-            self._dispatcher.close(Refusal(grpc.StatusCode.INTERNAL, "The engine died. The server's log says why."))
-        else:
-            self._dispatcher.close(Refusal(grpc.StatusCode.UNAVAILABLE, "The server shut down before the call ended."))
+        if self._dispatcher.started is not None and not self._has_died():
+            cause = "The server shut down before the call ended."
+            self._dispatcher.started.thread.fail_calls(partial(Refusal, grpc.StatusCode.UNAVAILABLE, cause))
         await asyncio.gather(*(listener.stop(_LAST_WORDS_SECONDS) for listener in self._listeners))
         await self._gateway.stop(_LAST_WORDS_SECONDS)
 
     async def _save_cache(self) -> bool:
         """False if that failed. An earlier save then stays as it was."""
-        folder = self._settings.prefix_cache_dir
-        if folder is None or not self._options.enable_prefix_caching or not self._engine.ready:
+        folder, llm = self._settings.prefix_cache_dir, self._dispatcher.started
+        if folder is None or not self._options.enable_prefix_caching or llm is None:
             return True
-        # The first call shows that the step before it has ended. The save itself may take any time.
-        reached = self._engine.call(lambda: None)
-        saved = self._engine.call(partial(self._engine.parts.saver.save, folder))
-        while not saved.done():
-            stalled = not reached.done() and self._engine.busy_seconds() > self._settings.stall_timeout
-            if stalled or self._engine.failure:
-                logger.error("The prefix cache was not saved, as the engine has stalled or died.")
-                return False
-            await asyncio.sleep(_POLL_SECONDS)
-        if error := saved.exception():
+        try:
+            # The present step may have stalled. The save itself may take any time.
+            async with asyncio.timeout(max(self._settings.stall_timeout - llm.thread.busy_seconds(), _POLL_SECONDS)):
+                await asyncio.wrap_future(llm.thread.between_steps(lambda _: None))
+            await llm.save_prefix_cache(folder)
+        except (TimeoutError, EngineStopped):
+            logger.error("The prefix cache was not saved, as the engine has stalled or died.")
+            return False
+        except Exception as error:
             logger.error("The prefix cache was not saved to %s: %s", folder, error)
             return False
         logger.info("The prefix cache is saved in %s.", folder)
         return True
 
 
-def _start_engine(options: Options, settings: Settings) -> EngineParts:
-    parts = start(options, allow_image_paths=False)
-    if settings.http_port is not None and parts.rules.tokenizer is None:
-        raise ValueError("--http-port needs a tokenizer, and the model's folder has none.")
-    if (folder := settings.prefix_cache_dir) is not None and holds_a_save(folder):
-        try:
-            parts.saver.load(folder)
-        except ValueError as error:  # new weights must not keep a replica from starting
-            logger.warning("%s Starting with an empty cache, which replaces that one on the way down.", error)
-    # JAX leaves very many long-lived objects, and every full collection would stop all streams to walk them.
-    gc.collect()
-    gc.freeze()
-    gc.collect()  # resets the collector's count of old objects, which decides how often it runs
-    return parts
+def serve(options: Options, settings: Settings) -> NoReturn:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name in ("serving", "hybridlm"):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    # A step gives up the interpreter's lock many times. By default each would cost 5 ms while another thread is busy.
+    sys.setswitchinterval(0.0005)
 
+    async def run() -> NoReturn:
+        status = await Server(options, settings).run()
+        # A compilation or a stalled step cannot be interrupted, and would hang or crash the interpreter's own exit.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
-def _report_death(error: BaseException, *, started: bool) -> int:
-    if isinstance(error, ValueError) and not started:
-        logger.error("%s", error)
-        return 2
-    logger.critical("The engine died.", exc_info=error)
-    return 1
+    asyncio.run(run())

@@ -1,0 +1,199 @@
+"""`AsyncLLM`, for programs that run on asyncio."""
+
+import asyncio
+import os
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing, suppress
+from typing import Any, Self
+
+from hybridlm.engine.arguments import Conversation, as_candidates, as_request_ids, chat_options, refuse_arguments
+from hybridlm.engine.call import Call, Submission
+from hybridlm.engine.core import Engine
+from hybridlm.engine.deltas import GrowingOutput
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.request import Request
+from hybridlm.engine.startup import start
+from hybridlm.engine.thread import EngineStopped, EngineThread, Observer
+from hybridlm.inputs import Prompt, Tokenizer
+from hybridlm.options import Options
+from hybridlm.outputs import CandidateScore, RequestOutput, Stats
+from hybridlm.sampling_params import SamplingParams
+
+type _Build = Callable[[RequestFactory, str], Request]
+
+
+class AsyncLLM:
+    """A model whose engine runs on a thread of its own. Any task of any event loop may call it.
+
+    It takes the arguments of `LLM`, and returns when the model is loaded. docs/async.md describes it.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._run(start(Options.from_keywords({"model": model, **options})), None)
+
+    @classmethod
+    def around(cls, engine: Engine, observe: Observer | None = None) -> Self:
+        """For the servers, which start the engine themselves, and queue groups of requests through `thread`."""
+        llm = cls.__new__(cls)
+        llm._run(engine, observe)
+        return llm
+
+    def _run(self, engine: Engine, observe: Observer | None) -> None:
+        self.model_info = engine.model
+        self.thread = EngineThread(engine, observe)
+        self.thread.start()
+        # Also at exit, as a step that runs on while Python shuts down can crash it.
+        weakref.finalize(self, self.thread.stop)
+
+    def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
+    ) -> AsyncGenerator[RequestOutput]:
+        """Growing outputs for one prompt. Reading the iterator queues the request, and closing it aborts it."""
+        return self._outputs(lambda factory, id_: factory.from_prompt(prompt, params, id_), prompt, params, request_id)
+
+    def chat(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        cache_salt: str | None = None,
+        **others: None,
+    ) -> AsyncGenerator[RequestOutput]:
+        """Like `generate`, for one conversation. The keywords are those of `LLM.chat`."""
+        refuse_arguments(others, ("messages", "params", "request_id", "tools"))
+
+        def build(factory: RequestFactory, id_: str) -> Request:
+            return factory.from_chat(
+                messages,
+                params,
+                id_,
+                tools=tools,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                cache_salt=cache_salt,
+            )
+
+        return self._outputs(build, messages, params, request_id)
+
+    async def score(
+        self,
+        prompt: Prompt | Conversation,
+        candidates: Iterable[str | Sequence[int]],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> list[CandidateScore]:
+        """As `LLM.score`. It raises RuntimeError if the request is aborted."""
+        options = chat_options(prompt, tools, chat_template_kwargs)
+        listed = list(as_candidates(candidates))  # the request may be built twice
+
+        def build(factory: RequestFactory, id_: str) -> Request:
+            return factory.score(prompt, listed, id_, **options)
+
+        with self.thread.open([Submission(_id_or_new(request_id), build)]) as call:
+            await call.submit(_text_length(prompt), slow_to_build=True, together=True)
+            async for _ in call.updates():
+                pass
+        if not call.requests:
+            raise RuntimeError("The request was aborted before its candidates were scored.")
+        return call.requests[0].scores()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Returns once the requests hold nothing. Their readers get a last output. An unknown id does nothing."""
+        self.thread.abort_ids(as_request_ids(request_id))
+        with suppress(EngineStopped):
+            await self._between_steps(lambda _: None)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._between_steps(Engine.reset_prefix_cache)
+
+    async def save_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        """Open requests wait until the cache is written."""
+        await self._between_steps(lambda engine: engine.save_prefix_cache(path))
+
+    async def load_prefix_cache(self, path: str | os.PathLike[str]) -> None:
+        await self._between_steps(lambda engine: engine.load_prefix_cache(path))
+
+    def stats(self) -> Stats:
+        """As of the latest step. It never waits for the engine."""
+        return self.thread.stats
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.model_info.sampling_defaults)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.model_info.required_tokenizer()
+
+    def shutdown(self) -> None:
+        """End the engine's thread after its present step, and free the model. Open and later calls get RuntimeError."""
+        self.thread.stop()
+
+    async def _between_steps(self, function: Callable[[Engine], None]) -> None:
+        await asyncio.wrap_future(self.thread.between_steps(function))
+
+    async def _outputs(
+        self, build: _Build, prompt: object, params: SamplingParams | None, request_id: str | None
+    ) -> AsyncGenerator[RequestOutput]:
+        given = params if isinstance(params, SamplingParams) else SamplingParams()  # `build` refuses other types
+        submission = Submission(_id_or_new(request_id), build, given.n)
+        with self.thread.open([submission]) as call, closing(_AbortOnCancel(call)) as guard:
+            slow = not isinstance(prompt, str) or given.structured_outputs is not None
+            await call.submit(_text_length(prompt), slow_to_build=slow, together=True)
+            growing = GrowingOutput(call.requests[0]) if call.requests else None
+            ranks_prompt = given.prompt_logprobs is not None
+            async with aclosing(call.updates()) as updates:
+                async for update in updates:
+                    if growing is None:  # aborted while it was being built
+                        output = RequestOutput(submission.request_id, None, [], update.deltas, True, 0)
+                        continue
+                    for delta in update.deltas:
+                        growing.add(delta)
+                    if ranks_prompt and growing.request.has_results:
+                        await asyncio.to_thread(growing.request.prompt_logprobs)  # slow the first time
+                        ranks_prompt = False
+                    output = growing.output()
+                    if not update.finished:
+                        guard.follow_this_task()
+                        yield output
+        yield output  # outside the block, so that the id is free even if the reader stops here
+
+
+class _AbortOnCancel:
+    """A task that is cancelled between two reads does not close its iterator, and its traceback may keep it alive."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._task: asyncio.Task[Any] | None = None
+
+    def follow_this_task(self) -> None:
+        if (task := asyncio.current_task()) is not None and task is not self._task:
+            self.close()
+            self._task = task
+            task.add_done_callback(self._abort_if_cancelled)
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.remove_done_callback(self._abort_if_cancelled)
+
+    def _abort_if_cancelled(self, task: asyncio.Task[Any]) -> None:
+        if task.cancelled():
+            self._call.abort([0])
+
+
+def _text_length(prompt: object) -> int:
+    return len(prompt) if isinstance(prompt, str) else 0
+
+
+def _id_or_new(request_id: str | None) -> str:
+    return uuid.uuid4().hex if request_id is None else request_id

@@ -1,0 +1,199 @@
+"""The thread that steps the engine for `AsyncLLM`. Others reach it through a queue, which it empties between steps."""
+
+import asyncio
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from hybridlm.engine.arguments import check_request_id
+from hybridlm.engine.call import Call, Cohort, Submission, wake
+from hybridlm.engine.core import Engine
+from hybridlm.engine.deltas import Delta
+from hybridlm.engine.lanes import Lane, Lanes
+from hybridlm.engine.request import Request
+
+logger = logging.getLogger(__name__)
+
+type Observer = Callable[[list[Delta]], None]
+
+
+class EngineStopped(RuntimeError):
+    """The engine's thread has ended. If it died, `__cause__` is why."""
+
+
+class EngineThread(threading.Thread):
+    """`observe` sees each step's deltas before their readers do. It runs on this thread, and must not keep them."""
+
+    def __init__(self, engine: Engine, observe: Observer | None = None) -> None:
+        super().__init__(name="hybridlm-engine", daemon=True)
+        self.factory = engine.factory
+        self.lanes = Lanes()
+        self.stats = engine.stats()
+        """As of the latest step or command, so that reading them waits for nothing."""
+        self.failure: BaseException | None = None
+        self._engine = engine
+        self._observe = observe
+        self._commands: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
+        self._readers: dict[Request, tuple[Call, int]] = {}  # this thread's alone
+        self._busy_since: float | None = None
+        self._cohorts: dict[tuple[asyncio.AbstractEventLoop, Lane], Cohort] = {}
+        self._lock = threading.RLock()  # for the rest
+        self._stopped = False
+        self._calls: set[Call] = set()
+        self._ids: dict[str, tuple[Call, int]] = {}
+        self._futures: set[Future[Any]] = set()
+
+    @contextmanager
+    def open(self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf) -> Iterator[Call]:
+        """Leaving the block, in any way, frees the call's requests and their ids."""
+        call = Call(self, submissions, max_unread_bytes)
+        with self._lock:
+            self._check_running()
+            for submission in submissions:
+                check_request_id(submission.request_id, self._ids)
+            self._calls.add(call)
+            self._ids.update({each.request_id: (call, index) for index, each in enumerate(submissions)})
+        try:
+            yield call
+        finally:
+            with self._lock:
+                self._calls.remove(call)
+                for index, submission in enumerate(submissions):
+                    if self._ids.get(submission.request_id) == (call, index):
+                        del self._ids[submission.request_id]
+            call.abort(range(len(submissions)))
+
+    def abort_ids(self, request_ids: Iterable[str]) -> None:
+        """The ids are free again at once. An unknown one does nothing."""
+        with self._lock:
+            found = [self._ids.pop(each) for each in request_ids if each in self._ids]
+        for call, index in found:
+            call.abort([index])
+
+    def fail_calls(self, failure: Callable[[], Exception]) -> None:
+        with self._lock:
+            calls = list(self._calls)
+        for call in calls:
+            call.fail(failure())
+
+    def between_steps[Result](self, function: Callable[[Engine], Result]) -> Future[Result]:
+        """It runs after every submission and abort that came before it."""
+        future: Future[Result] = Future()
+
+        def run(engine: Engine) -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    result = function(engine)
+                    self.stats = engine.stats()
+                    future.set_result(result)
+                except Exception as error:
+                    future.set_exception(error)
+            with self._lock:
+                self._futures.remove(future)
+
+        with self._lock:
+            self._check_running()
+            self._futures.add(future)
+        self._commands.put(run)
+        return future
+
+    def cohort(self, lane: Lane) -> Cohort:
+        """The same one for all who ask before the running event loop's next pass, as the tasks of a `gather` do."""
+        key = asyncio.get_running_loop(), lane
+        if key not in self._cohorts:
+            self._cohorts[key] = Cohort(self)
+            self._cohorts[key].enter()
+            key[0].call_soon(lambda: self._cohorts.pop(key).leave())
+        return self._cohorts[key]
+
+    def submit(self, calls: dict[Call, list[Request]]) -> None:
+        self._commands.put(partial(self._submit, calls))
+
+    def abort(self, requests: list[Request]) -> None:
+        if unfinished := [request for request in requests if request.num_unfinished]:
+            self._commands.put(lambda engine: engine.abort(unfinished))
+
+    def busy_seconds(self) -> float:
+        """How long the present step, with the commands before it, has taken."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def stop(self) -> None:
+        """Returns when the present step has ended."""
+        self._commands.put(None)
+        if threading.current_thread() is not self:  # the garbage collector may call this from any thread
+            self.join()
+
+    def run(self) -> None:
+        try:
+            while self._turn(self._engine):
+                pass
+        except BaseException as error:
+            logger.critical("The engine died.", exc_info=error)
+            self.failure = error
+        with self._lock:
+            self._stopped = True
+        self._busy_since = None
+        self.fail_calls(self._stopped_error)
+        for future in self._futures:
+            with suppress(InvalidStateError):  # its caller has cancelled it
+                future.set_exception(self._stopped_error())
+        self.lanes.shut_down()
+        del self._engine, self._readers  # frees the weights and the pools
+
+    def _turn(self, engine: Engine) -> bool:
+        commands = []
+        if engine.idle:
+            self._busy_since = None
+            commands.append(self._commands.get())
+        self._busy_since = time.monotonic()
+        # Only those that are there now, so that a flood of them cannot keep the steps from running.
+        commands += [self._commands.get() for _ in range(self._commands.qsize())]
+        for command in commands:
+            if command is None:
+                return False
+            command(engine)
+        self.stats = engine.stats()
+        if not engine.idle:
+            deltas = engine.step()
+            self.stats = engine.stats()
+            self._deliver(deltas)
+        return True
+
+    def _submit(self, calls: dict[Call, list[Request]], engine: Engine) -> None:
+        readers = {request: (call, index) for call, built in calls.items() for index, request in enumerate(built)}
+        self._readers |= readers
+        engine.submit(readers, stream=True)
+
+    def _deliver(self, deltas: list[Delta]) -> None:
+        if self._observe is not None:
+            self._observe(deltas)
+        readers, waiters, ended = self._readers, [], []
+        for delta in deltas:
+            if delta.finish_reason is not None:
+                ended.append(delta.request)
+            call, index = readers[delta.request]
+            waiters.append(call.receive(index, delta))
+        for request in ended:
+            if not request.num_unfinished:
+                readers.pop(request, None)
+        wake(waiters)
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            raise self._stopped_error()
+
+    def _stopped_error(self) -> EngineStopped:
+        """One for each waiter, as an exception collects the frames that it passes through."""
+        if self.failure is None:
+            return EngineStopped("The engine has been shut down.")
+        error = EngineStopped(f"The engine died: {type(self.failure).__name__}: {self.failure}")
+        error.__cause__ = self.failure
+        return error
