@@ -67,9 +67,11 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
         for index in range(5000)
     )
     params, queued = SamplingParams(), []
-    engine = Stub(
-        stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len
-    )
+    engine = Stub(stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len)
     with pytest.raises(InterruptedError):
-        next(Feeder(engine).run(Task(1, "a", None, [Stub(request=Stub(params=params, prompt=prompt))]) for prompt in prompts))
+        next(
+            Feeder(engine).run(
+                Task(1, "a", None, [Stub(request=Stub(params=params, prompt=prompt))]) for prompt in prompts
+            )
+        )
     assert len(queued) == expected
