@@ -102,7 +102,7 @@ def test_the_snapshot_from_before_a_tool_loop_outlives_a_restart_within_the_loop
 
 
 def test_with_the_option_off_a_turn_is_still_right_and_gets_no_boundary():
-    # The slots that no sequence reserves go to snapshots, so that the programs keep their shapes.
+    # The slots that no sequence reserves go to snapshots, so that the pools keep their usual shapes.
     limits = LIMITS | {"num_snapshot_slots": LIMITS["num_snapshot_slots"] + LIMITS["max_num_seqs"]}
     llm = LLM("demo", mamba_save_last_snapshot=False, enforce_eager=True, **limits)
     conversation = Conversation(llm, thinking=True, form="chat")

@@ -1,5 +1,6 @@
 """The work that one constraint can cause."""
 
+import cProfile
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from hybridlm import StructuredOutputsParams
 from hybridlm.engine.constraints import grammar_trial
 from hybridlm.engine.constraints.matching import Constraint, ConstraintError, GrammarCompiler
 from hybridlm.engine.constraints.regex_guards import check_optional_runs
+from hybridlm.engine.constraints.schema_guards import guard
 from hybridlm.inputs.budget import Budget, Cancelled
 from tests.inputs.support import demo_tokenizer
 from tests.vision_model import END_OF_TEXT, VOCAB_SIZE
@@ -87,12 +89,28 @@ def test_optional_parts_count_only_in_runs():
         check_optional_runs(["|".join(["a?" * 1000] * 5)])
 
 
-def test_a_large_schema_and_a_long_list_of_choices_are_within_the_limits(compiler):
-    names = [f"Home > Kitchen > Item {number}" for number in range(5000)]
-    fields = {name: {"type": "string", "maxLength": 80, "description": name} for name in names[:500]}
-    schema = {"properties": fields | {"category": {"enum": names}}, "required": [*fields, "category"]}
-    for form in ({"json": schema}, {"choice": names}):
+def catalog_schema(categories):
+    """With a field for every tenth category."""
+    names = [f"Home > Kitchen > Item {number}" for number in range(categories)]
+    fields = {name: {"type": "string", "maxLength": 80, "description": name} for name in names[::10]}
+    return {"properties": fields | {"category": {"enum": names}}, "required": [*fields, "category"]}
+
+
+def test_a_large_schema_and_a_long_list_of_choices_are_within_the_limits_on_size(compiler, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_COMPILE_SECONDS", 600)
+    schema = catalog_schema(5000)
+    for form in ({"json": schema}, {"choice": schema["properties"]["category"]["enum"]}):
         assert Constraint(compiler.compile(StructuredOutputsParams(**form)), frozenset(), 0).allowed_tokens().any()
+
+
+def test_the_work_of_guarding_a_schema_grows_no_faster_than_the_schema():
+    def calls(categories):
+        schema = catalog_schema(categories)
+        with cProfile.Profile() as profile:
+            guard(schema)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(5000) <= 10.5 * calls(500)
 
 
 @pytest.mark.parametrize(("seconds", "masks"), [(0.04, 100), (0.35, 4)])
