@@ -11,6 +11,8 @@ Backend = Literal["xla", "pallas", "interpret"]
 
 HEAD_SIZES = (32, 64, 128, 256)
 ACTIVATION_DTYPES = (jnp.bfloat16, jnp.float32)
+# A recurrence's program owns whole blocks of a state's columns, and the narrowest tensor-core product has this many.
+MIN_COLUMNS = 16
 
 
 def check_backend(backend: str) -> None:
@@ -21,6 +23,12 @@ def check_backend(backend: str) -> None:
 def check_head_size(name: str, size: int) -> None:
     if size not in HEAD_SIZES:
         raise ValueError(f"The {name} is {size}, but the kernels support only {HEAD_SIZES}.")
+
+
+def check_columns(name: str, size: int) -> None:
+    if size % MIN_COLUMNS or not 0 < size <= max(HEAD_SIZES):
+        supported = f"multiples of {MIN_COLUMNS} up to {max(HEAD_SIZES)}"
+        raise ValueError(f"The {name} is {size}, but the kernels support only {supported}.")
 
 
 def check_groups(name: str, heads: int, shared_name: str, shared_heads: int) -> None:

@@ -81,6 +81,10 @@ class BoundaryFinder:
 
 def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list[int]]:
     """The tokens that the model's template adds to ask for an answer, longest first since one may end in another."""
+
+    def tokens(chat: Chat) -> list[int]:
+        return _tokenize(_render(chat, tokenizer, marker), tokenizer)
+
     prompts: set[tuple[int, ...]] = set()
     question, next_turn = [_message("user", "Hello")], [_message("assistant", "Hi"), _message("user", "Thanks")]
     for system, variables in (
@@ -96,15 +100,10 @@ def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list
                 add_generation_prompt=True,
                 continue_final_message=False,
             )
-            whole = _tokenize(_render(chat, tokenizer, marker), tokenizer)
-            history = _tokenize(_render(replace(chat, add_generation_prompt=False), tokenizer, marker), tokenizer)
+            whole, history = tokens(chat), tokens(replace(chat, add_generation_prompt=False))
             if history == whole:  # the template always asks for an answer, so see what the next turn keeps
-                later = _tokenize(
-                    _render(replace(chat, messages=chat.messages + next_turn), tokenizer, marker), tokenizer
-                )
-                history = [
-                    ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(whole, later, strict=False))
-                ]
+                pairs = zip(whole, tokens(replace(chat, messages=chat.messages + next_turn)), strict=False)
+                history = [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
             if 0 < len(history) < len(whole) and whole[: len(history)] == history:
                 prompts.add(tuple(whole[len(history) :]))
     return sorted(map(list, prompts), key=len, reverse=True)

@@ -1,14 +1,21 @@
-"""Check the arguments and choose a back end. Each rule's `api` modules state the contract."""
+"""Check the arguments and choose a back end. Each rule's `api` and `replay` modules state the contract."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.checks import Backend, check_array, check_backend, check_head_size
+from pallas_kernels.checks import (
+    ACTIVATION_DTYPES,
+    Backend,
+    check_array,
+    check_backend,
+    check_columns,
+    check_groups,
+    check_head_size,
+)
 from pallas_kernels.recurrent import pallas_decode, pallas_replay, xla, xla_replay
-from pallas_kernels.recurrent.checks import check_columns, check_indices, check_operands, check_ring
-from pallas_kernels.recurrent.ring import Ring
+from pallas_kernels.recurrent.ring import Ring, check_length
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import ChunkTable
 
@@ -17,7 +24,7 @@ def scan(
     rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
     check_backend(backend)
-    check_operands(rule, tokens, pool)
+    _check_operands(rule, tokens, pool)
     if backend == "xla":
         return xla.scan(rule, tokens, pool, table)
     return rule.pallas_scan(tokens, pool, table, interpret=backend == "interpret")
@@ -27,8 +34,8 @@ def decode(
     rule: Rule, tokens: Tokens, pool: jax.Array, read_slots: jax.Array, write_slots: jax.Array, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
     check_backend(backend)
-    check_operands(rule, tokens, pool)
-    check_indices(tokens.q.shape[:1], read_slots=read_slots, write_slots=write_slots)
+    _check_operands(rule, tokens, pool)
+    _check_indices(tokens.q.shape[:1], read_slots=read_slots, write_slots=write_slots)
     if backend == "xla":
         return xla.decode(rule, tokens, pool, read_slots, write_slots)
     return pallas_decode.decode(rule, tokens, pool, read_slots, write_slots, interpret=backend == "interpret")
@@ -45,11 +52,11 @@ def replay_decode(
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array, Ring]:
     check_backend(backend)
-    check_operands(rule, tokens, pool)
-    check_ring(ring, pool)
+    _check_operands(rule, tokens, pool)
+    _check_ring(ring, pool)
     requests, key_heads, key_size = tokens.k.shape
     check_array("ring.keys", ring.keys, (len(ring.keys), key_heads, ring.length, key_size), tokens.k.dtype)
-    check_indices((requests,), slots=slots, rows=rows, counts=counts)
+    _check_indices((requests,), slots=slots, rows=rows, counts=counts)
     if backend == "xla":
         return xla_replay.decode(rule, tokens, pool, ring, slots, rows, counts)
     return pallas_replay.decode(rule, tokens, pool, ring, slots, rows, counts, interpret=backend == "interpret")
@@ -76,8 +83,39 @@ def flush(
     check_array("pool", pool, (None, None, None, None), jnp.float32)
     check_head_size("key head size", pool.shape[2])
     check_columns("value head size", pool.shape[3])
-    check_ring(ring, pool)
-    check_indices((), row=row, count=count, read_slot=read_slot, write_slot=write_slot)
+    _check_ring(ring, pool)
+    _check_indices((), row=row, count=count, read_slot=read_slot, write_slot=write_slot)
     if backend == "xla":
         return xla_replay.flush(pool, ring, row, count, read_slot, write_slot)
     return pallas_replay.flush(pool, ring, row, count, read_slot, write_slot, interpret=backend == "interpret")
+
+
+def _check_operands(rule: Rule, tokens: Tokens, pool: jax.Array) -> None:
+    q, k, v, log_gate, beta = tokens
+    q_name, k_name, v_name, log_gate_name, beta_name = rule.operands
+    check_array(q_name, q, (None, None, None), *ACTIVATION_DTYPES)
+    rows, key_heads, key_size = q.shape
+    check_array(k_name, k, q.shape, q.dtype)
+    check_array(v_name, v, (rows, None, None), q.dtype)
+    _, value_heads, value_size = v.shape
+    rule.check_sizes(key_heads, value_heads, key_size, value_size)
+    check_array(log_gate_name, log_gate, (rows, value_heads), jnp.float32)
+    check_array(beta_name, beta, (rows, value_heads), jnp.float32)
+    check_array("pool", pool, (None, value_heads, key_size, value_size), jnp.float32)
+
+
+def _check_indices(shape: tuple[int, ...], **indices: jax.Array) -> None:
+    for name, array in indices.items():
+        check_array(name, array, shape, jnp.int32)
+
+
+def _check_ring(ring: Ring, pool: jax.Array) -> None:
+    _, value_heads, key_size, value_size = pool.shape
+    if not len(ring.log_gates):
+        raise ValueError("The ring has no rows.")
+    check_array("ring.log_gates", ring.log_gates, (None, value_heads, None), jnp.float32)
+    rows, _, length = ring.log_gates.shape
+    check_length(length)
+    check_array("ring.updates", ring.updates, (rows, value_heads, length, value_size), jnp.float32)
+    check_array("ring.keys", ring.keys, (rows, None, length, key_size), *ACTIVATION_DTYPES)
+    check_groups("value heads", value_heads, "key heads", ring.keys.shape[1])

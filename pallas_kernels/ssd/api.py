@@ -7,9 +7,8 @@ from functools import partial
 
 import jax
 
-from pallas_kernels.checks import Backend, check_groups, check_head_size
+from pallas_kernels.checks import Backend, check_columns, check_groups, check_head_size
 from pallas_kernels.recurrent import dispatch
-from pallas_kernels.recurrent.checks import check_columns
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import ChunkTable
 from pallas_kernels.ssd import pallas_scan, xla

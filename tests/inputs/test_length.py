@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from hybridlm.inputs.length import LengthGuard
+from hybridlm.inputs.text import LengthGuard
 from tests.inputs.support import M, ids_of, long_token_tokenizer, make_encoder
 
 HUGE = 40_000_000

@@ -1,4 +1,4 @@
-"""How a checkpoint wants its images sized and normalized, and which tokens stand for them."""
+"""How a model wants its images sized and normalized, and which tokens stand for them."""
 
 import math
 from collections.abc import Mapping
@@ -89,7 +89,7 @@ def read_settings(
     video_token_id: int,
     max_per_prompt: int,
 ) -> ImageSettings:
-    """`processor` is the checkpoint's preprocessor_config.json, and `overrides` the option mm_processor_kwargs."""
+    """`processor` is the model's preprocessor_config.json, and `overrides` the option mm_processor_kwargs."""
     expected = {"patch_size": patch.side, "temporal_patch_size": patch.frames, "merge_size": patch.merge}
     for name, value in (expected | {"do_resize": True}).items():
         if processor.get(name, value) != value:

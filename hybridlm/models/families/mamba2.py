@@ -6,7 +6,7 @@ from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.models.settings import Settings
 from hybridlm.models.sources import Source
 from hybridlm.parallel.split import Split
-from pallas_kernels.recurrent.checks import check_columns
+from pallas_kernels.checks import check_columns
 
 
 def checked_head_size(settings: Settings, key: str, size: int) -> int:
