@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 import hybridlm
+from hybridlm import AsyncLLM
 from hybridlm.options import Options
 from tests.demo import demo_llm
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / name for name in ("README.md", "docs/scoring.md", "docs/structured-outputs.md")]
+PAGES = [ROOT / name for name in ("README.md", "docs/async.md", "docs/scoring.md", "docs/structured-outputs.md")]
 
 
 def code_of(path):
@@ -33,7 +34,11 @@ def test_it_prints_what_it_says(path, monkeypatch, capsys):
         assert model == "demo"
         return demo_llm()
 
+    def shared_async_llm(*arguments, **options):
+        return AsyncLLM.around(shared_llm(*arguments, **options)._core)
+
     monkeypatch.setattr(hybridlm, "LLM", shared_llm)
+    monkeypatch.setattr(hybridlm, "AsyncLLM", shared_async_llm)
     exec(code := code_of(path), {})
     assert capsys.readouterr().out.splitlines() == promised(code)
 
