@@ -8,20 +8,23 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from contextlib import aclosing, closing, suppress
 from typing import Any, Self
 
-from hybridlm.engine.arguments import Conversation, as_candidates, as_request_ids, chat_options, refuse_arguments
-from hybridlm.engine.call import Call, Submission
+from hybridlm.engine.arguments import (
+    CHAT_KEYWORDS,
+    Conversation,
+    as_candidates,
+    as_request_ids,
+    chat_options,
+    refuse_arguments,
+)
+from hybridlm.engine.call import Build, Call, Submission
 from hybridlm.engine.core import Engine
 from hybridlm.engine.deltas import GrowingOutput
-from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
 from hybridlm.engine.thread import EngineStopped, EngineThread, Observer
 from hybridlm.inputs import Prompt, Tokenizer
 from hybridlm.options import Options
 from hybridlm.outputs import CandidateScore, RequestOutput, Stats
 from hybridlm.sampling_params import SamplingParams
-
-type _Build = Callable[[RequestFactory, str], Request]
 
 
 class AsyncLLM:
@@ -51,39 +54,15 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         """Growing outputs for one prompt. Reading the iterator queues the request, and closing it aborts it."""
-        return self._outputs(lambda factory, id_: factory.from_prompt(prompt, params, id_), prompt, params, request_id)
+        return self._outputs(lambda f, id_: f.from_prompt(prompt, params, id_), prompt, params, request_id)
 
     def chat(
-        self,
-        messages: Conversation,
-        params: SamplingParams | None = None,
-        request_id: str | None = None,
-        *,
-        tools: Sequence[Any] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        cache_salt: str | None = None,
-        **others: None,
+        self, messages: Conversation, params: SamplingParams | None = None, request_id: str | None = None, **given: Any
     ) -> AsyncGenerator[RequestOutput]:
         """Like `generate`, for one conversation. The keywords are those of `LLM.chat`."""
-        refuse_arguments(others, ("messages", "params", "request_id", "tools"))
-
-        def build(factory: RequestFactory, id_: str) -> Request:
-            return factory.from_chat(
-                messages,
-                params,
-                id_,
-                tools=tools,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                cache_salt=cache_salt,
-            )
-
-        return self._outputs(build, messages, params, request_id)
+        options = {name: given.pop(name) for name in CHAT_KEYWORDS if name in given}
+        refuse_arguments(given, ("messages", "params", "request_id", *CHAT_KEYWORDS))
+        return self._outputs(lambda f, id_: f.from_chat(messages, params, id_, **options), messages, params, request_id)
 
     async def score(
         self,
@@ -97,11 +76,8 @@ class AsyncLLM:
         """As `LLM.score`. It raises RuntimeError if the request is aborted."""
         options = chat_options(prompt, tools, chat_template_kwargs)
         listed = list(as_candidates(candidates))  # the request may be built twice
-
-        def build(factory: RequestFactory, id_: str) -> Request:
-            return factory.score(prompt, listed, id_, **options)
-
-        with self.thread.open([Submission(_id_or_new(request_id), build)]) as call:
+        submission = Submission(_id_or_new(request_id), lambda f, id_: f.score(prompt, listed, id_, **options))
+        with self.thread.open([submission]) as call:
             await call.submit(_text_length(prompt), slow_to_build=True, together=True)
             async for _ in call.updates():
                 pass
@@ -143,7 +119,7 @@ class AsyncLLM:
         await asyncio.wrap_future(self.thread.between_steps(function))
 
     async def _outputs(
-        self, build: _Build, prompt: object, params: SamplingParams | None, request_id: str | None
+        self, build: Build, prompt: object, params: SamplingParams | None, request_id: str | None
     ) -> AsyncGenerator[RequestOutput]:
         given = params if isinstance(params, SamplingParams) else SamplingParams()  # `build` refuses other types
         submission = Submission(_id_or_new(request_id), build, given.n)

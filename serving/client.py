@@ -9,15 +9,13 @@ from tqdm.auto import tqdm
 
 from hybridlm import CandidateScore, Logprob, RequestOutput, SamplingParams, Stats
 from hybridlm.engine import (
+    Completions,
     Conversation,
     ParamsPerPrompt,
     Prompt,
     as_conversations,
     as_prompts,
     build_each,
-    copy_of,
-    empty_completion,
-    join_deltas,
 )
 from serving.grpc.client_messages import (
     Group,
@@ -185,9 +183,7 @@ class _Answer:
         params = request.sampling_params
         if request.HasField("shared_sampling_params_index"):
             params = group.shared_sampling_params[request.shared_sampling_params_index]
-        self._completions = {
-            each: empty_completion(each, with_logprobs=params.HasField("logprobs")) for each in range(params.n)
-        }
+        self._completions = Completions(params.n, with_logprobs=params.HasField("logprobs"))
 
     @property
     def finished(self) -> bool:
@@ -197,10 +193,11 @@ class _Answer:
         self._prompt_token_ids += response.prompt_token_ids
         self._prompt_logprobs += (token_logprobs(token) or None for token in response.prompt_logprobs)
         self._last = response
-        join_deltas(self._completions, map(completion_delta, response.outputs))
+        for delta in response.outputs:
+            self._completions.add(completion_delta(delta))
 
     def output(self) -> RequestOutput:
-        outputs, last = [copy_of(each) for each in self._completions.values()], self._last
+        outputs, last = self._completions.copies(), self._last
         return RequestOutput(
             last.request_id,
             self._text,

@@ -8,6 +8,10 @@ from hybridlm.sampling_params import SamplingParams
 
 type Conversation = Sequence[Mapping[str, Any]]
 type ParamsPerPrompt = SamplingParams | Sequence[SamplingParams] | None
+CHAT_KEYWORDS = (
+    *("tools", "chat_template", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "cache_salt"),
+)
 
 
 def as_prompts(prompts: Any) -> list[Any]:

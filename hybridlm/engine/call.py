@@ -23,14 +23,13 @@ if TYPE_CHECKING:
 _MAX_JOINED_TOKENS = 1024  # keeps an update with log-probabilities under the 4 MiB that gRPC clients take by default
 _TOKEN_BYTES, _LOGPROB_BYTES = 400, 130  # at most what the Python objects take
 
+type Build = Callable[[RequestFactory, str], Request]
+"""Takes the request id. It runs on a tokenizing thread, and again on another if it is interrupted for being costly."""
+
 
 class Submission(NamedTuple):
     request_id: str
-    build: Callable[[RequestFactory, str], Request]
-    """Takes the request id. It runs on a tokenizing thread, and raises ValueError for bad input.
-
-    It is called again, on another thread, if it was interrupted for being costly.
-    """
+    build: Build
     num_completions: int = 1
 
 

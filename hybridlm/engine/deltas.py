@@ -1,6 +1,5 @@
 """What a step returns, and how its callers put that together again."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,36 +20,42 @@ class Delta(CompletionOutput):
     request: "Request"
 
 
-class GrowingOutput:
-    """The deltas of one request, joined."""
+class Completions:
+    """The deltas of a request's completions, joined."""
 
-    def __init__(self, request: "Request") -> None:
-        self.request = request
-        self.num_unfinished = request.params.n
-        ranked = request.params.logprobs is not None
-        self._completions = [empty_completion(index, with_logprobs=ranked) for index in range(request.params.n)]
+    def __init__(self, n: int, *, with_logprobs: bool) -> None:
+        self.num_unfinished = n
+        self.so_far = [CompletionOutput(i, "", [], 0.0, [] if with_logprobs else None, None, None) for i in range(n)]
 
     def add(self, delta: CompletionOutput) -> None:
-        extend(self._completions[delta.index], delta)
-        if delta.finish_reason is not None:
-            self.num_unfinished -= 1
+        extend(self.so_far[delta.index], delta)
+        self.num_unfinished -= delta.finish_reason is not None
+
+    def copies(self) -> list[CompletionOutput]:
+        """Later deltas do not change what is returned."""
+        return [
+            CompletionOutput(
+                each.index,
+                each.text,
+                each.token_ids.copy(),
+                each.cumulative_logprob,
+                None if each.logprobs is None else each.logprobs.copy(),
+                each.finish_reason,
+                each.stop_reason,
+            )
+            for each in self.so_far
+        ]
+
+
+class GrowingOutput(Completions):
+    def __init__(self, request: "Request") -> None:
+        super().__init__(request.params.n, with_logprobs=request.params.logprobs is not None)
+        self.request = request
 
     def output(self) -> RequestOutput:
-        """The request as it stands. Later deltas do not change what is returned."""
-        request = self.request
-        return RequestOutput(
-            request.request_id,
-            request.text,
-            request.prompt.token_ids,
-            [copy_of(completion) for completion in self._completions],
-            not self.num_unfinished,
-            request.num_cached_tokens,
-            request.prompt_logprobs(),
-        )
-
-
-def empty_completion(index: int, *, with_logprobs: bool) -> CompletionOutput:
-    return CompletionOutput(index, "", [], 0.0, [] if with_logprobs else None, None, None)
+        request, finished = self.request, not self.num_unfinished
+        ids, cached, ranked = request.prompt.token_ids, request.num_cached_tokens, request.prompt_logprobs()
+        return RequestOutput(request.request_id, request.text, ids, self.copies(), finished, cached, ranked)
 
 
 def extend(head: CompletionOutput, delta: CompletionOutput) -> None:
@@ -59,26 +64,4 @@ def extend(head: CompletionOutput, delta: CompletionOutput) -> None:
     if head.logprobs is not None:
         head.logprobs += delta.logprobs or ()
     head.cumulative_logprob = delta.cumulative_logprob
-    head.finish_reason = delta.finish_reason
-    head.stop_reason = delta.stop_reason
-
-
-def join_deltas(so_far: dict[int, CompletionOutput], deltas: Iterable[CompletionOutput]) -> None:
-    """Extend the completions in `so_far`, which are keyed by index, in place."""
-    for delta in deltas:
-        if delta.index in so_far:
-            extend(so_far[delta.index], delta)
-        else:
-            so_far[delta.index] = copy_of(delta)
-
-
-def copy_of(output: CompletionOutput) -> CompletionOutput:
-    return CompletionOutput(
-        output.index,
-        output.text,
-        output.token_ids.copy(),
-        output.cumulative_logprob,
-        None if output.logprobs is None else output.logprobs.copy(),
-        output.finish_reason,
-        output.stop_reason,
-    )
+    head.finish_reason, head.stop_reason = delta.finish_reason, delta.stop_reason

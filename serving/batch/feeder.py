@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from hybridlm import SamplingParams
-from hybridlm.engine import Delta, Engine, GrowingOutput, PreparedImage, Request
+from hybridlm.engine import Engine, GrowingOutput, PreparedImage, Request
 from serving.openai.body import Reading
 from serving.openai.requests import num_prompt_logprobs
 
@@ -17,7 +17,7 @@ MIN_WAITING = 8
 _LOGPROB_BYTES = _LISTED_TOKEN_BYTES = 100
 
 
-@dataclass(eq=False)
+@dataclass
 class Task:
     """A line in the engine."""
 
@@ -25,13 +25,13 @@ class Task:
     custom_id: str
     reading: Reading
     outputs: list[GrowingOutput]
+    num_finished: int = 0
 
 
 class Feeder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._open: dict[Request, tuple[Task, GrowingOutput]] = {}
-        self._unfinished: Counter[Task] = Counter()
         self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
         self._num_sequences = 0
         self._num_bytes = 0
@@ -46,8 +46,14 @@ class Feeder:
                 if not self._open:
                     return
                 for delta in self._engine.step():
-                    if task := self._take(delta):
-                        yield task
+                    task, output = self._open[delta.request]
+                    output.add(delta)
+                    if not output.num_unfinished:
+                        del self._open[delta.request]
+                        self._account(delta.request, -1)
+                        task.num_finished += 1
+                        if task.num_finished == len(task.outputs):
+                            yield task
         finally:
             self._engine.abort(self._open)
 
@@ -59,22 +65,7 @@ class Feeder:
         for output in task.outputs:
             self._open[output.request] = task, output
             self._account(output.request, 1)
-        self._unfinished[task] = len(task.outputs)
         self._engine.submit(output.request for output in task.outputs)
-
-    def _take(self, delta: Delta) -> Task | None:
-        """The delta's task, if that has now finished."""
-        task, output = self._open[delta.request]
-        output.add(delta)
-        if output.num_unfinished:
-            return None
-        del self._open[delta.request]
-        self._account(delta.request, -1)
-        self._unfinished[task] -= 1
-        if self._unfinished[task]:
-            return None
-        del self._unfinished[task]
-        return task
 
     def _account(self, request: Request, sign: int) -> None:
         self._num_sequences += sign * request.params.n

@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from hybridlm import CompletionOutput
-from hybridlm.engine import Request, RequestFactory, Submission, join_deltas
+from hybridlm.engine import Completions, Request, RequestFactory, Submission
 from serving.grpc.dispatcher import Dispatcher
 from serving.grpc.gateway_template import OpenThought, corrected_template, zip_tokenizer
 from serving.grpc.messages import CONSTRAINT_FIELDS, Refusal, sampling_params, set_fields, structured_outputs, token_ids
@@ -47,27 +47,25 @@ class VllmService(VllmEngineServicer):
         thought = self._thought_to_close(request)
         submission = Submission(request.request_id, partial(_build, request, thought), request.sampling_params.n or 1)
         num_top = request.sampling_params.logprobs
-        so_far: dict[int, CompletionOutput] = {}
+        joined = Completions(submission.num_completions, with_logprobs=request.sampling_params.HasField("logprobs"))
         slow = any(map(request.HasField, _IMAGE_FIELDS)) or request.sampling_params.HasField("constraint")
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
             async for update in call.updates():
-                deltas = [
-                    d if thought is None or d.index in so_far else thought.led_by_end_tag(d) for d in update.deltas
-                ]
-                join_deltas(so_far, deltas)
                 prompt_ids, cached = call.prompt_so_far(0)
                 counts = {"prompt_tokens": len(prompt_ids), "cached_tokens": cached}
-                for delta in deltas:
+                for delta in update.deltas:
+                    whole = joined.so_far[delta.index]
                     if delta.finish_reason == "error":  # a gateway would show the broken answer as a good one
                         raise Refusal(StatusCode.INTERNAL, _FAILED)
+                    if thought is not None and not whole.token_ids:
+                        delta = thought.led_by_end_tag(delta)
+                    joined.add(delta)
                     if request.stream and delta.token_ids:
                         await context.write(pb.GenerateResponse(chunk=_chunk(delta, num_top, counts)))
                     if request.stream and delta.finish_reason is not None:
-                        await context.write(
-                            pb.GenerateResponse(complete=_complete(so_far.pop(delta.index), None, counts))
-                        )
+                        await context.write(pb.GenerateResponse(complete=_complete(whole, None, counts)))
             # The gateway numbers whole answers as they arrive, so the shortest must not come first.
-            for _, whole in sorted(so_far.items()):
+            for whole in () if request.stream else joined.so_far:
                 await context.write(pb.GenerateResponse(complete=_complete(whole, _logprobs(whole, num_top), counts)))
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
