@@ -83,6 +83,7 @@ class Call:
         while len(built) < len(self.submissions):
             cohort = thread.cohort(lane) if together else Cohort(thread)
             cohort.enter()
+            cohort.built[self] = []  # keeps its place, however long the others take
             try:
                 await self._build_in(lane, built)
                 cohort.built[self] = built
@@ -219,9 +220,9 @@ class Cohort:
 
     def leave(self) -> None:
         self._num_building -= 1
-        if self.built and not self._num_building:
-            self._thread.submit(self.built)
-            for call, requests in self.built.items():
+        if not self._num_building and (built := {call: requests for call, requests in self.built.items() if requests}):
+            self._thread.submit(built)
+            for call, requests in built.items():
                 call.note_queued(requests)
 
 

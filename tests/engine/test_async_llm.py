@@ -77,7 +77,7 @@ def test_tasks_that_start_together_share_a_prefix_without_a_marker(threaded, ora
         return await asyncio.gather(*(last(threaded.generate(each, greedy())) for each in prompts))
 
     results = run(ask())
-    assert sorted(cached(results)) == [0] + [200] * 5
+    assert cached(results) == [0] + [200] * 5
     assert threaded.stats().prefill_tokens == 200 + 6 * 9
     oracle.assert_right(results)
 
