@@ -29,7 +29,7 @@ demo: .venv/.installed
 	.venv/bin/hybridlm demo
 
 test: $(DEV)/.installed
-	$(DEV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(DEV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-kernels: $(DEV)/.installed
 	$(DEV)/bin/pytest -n 2 tests/kernels

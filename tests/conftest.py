@@ -7,16 +7,33 @@ import pytest
 # Set before JAX starts. Without a driver, the CUDA plugin that the compile checks need would print a traceback.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # Most of the tests' time is compilation, and lighter settings for LLVM take about a third off it.
+    # Most of the tests' time is compilation. Lighter settings for LLVM take about a third off it, and XLA's older code
+    # generator half of the rest. At level 0, interpreted kernels lose more time in running than they gain.
     os.environ.setdefault(
         "XLA_FLAGS",
-        "--xla_backend_optimization_level=1 --xla_backend_extra_options="
+        "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true,"
         "xla_cpu_disable_loop_unrolling=true,xla_cpu_disable_slp_vectorizer=true,xla_cpu_optimize_for_size=true",
     )
 # For tensor parallelism. Every other engine uses the first.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # On a GPU, several engines and test processes share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, one worker takes all the tests that share engines or a server, or a file's fixtures.
+
+    The kernel tests come last, as their files are short enough to keep both workers busy until the end.
+    """
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in ("engine", "server") else f"{folder}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: item.path.parent.name == "kernels")
 
 
 @pytest.fixture

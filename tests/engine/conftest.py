@@ -9,7 +9,7 @@ import pytest
 
 from hybridlm import LLM
 from hybridlm.scheduler import Scheduler
-from tests.engine.support import LIMITS, POISON, Oracle
+from tests.engine.support import DENSE, LIMITS, POISON, Oracle
 from tests.families import write_family
 from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
@@ -30,12 +30,12 @@ def family_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_engine(tiny_model, family_model):
     @cache
-    def build(backend, dtype, family=None, **options):
+    def build(backend, dtype, family=DENSE, **options):
         if options.get("tensor_parallel_size", 1) > jax.local_device_count():
             pytest.skip("needs more GPUs")
-        model = family_model(family) if family else tiny_model
+        model = tiny_model if family == DENSE else family_model(family)
         llm = LLM(model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
-        if family:  # one program of each kind is enough
+        if family != DENSE:  # one program of each kind is enough
             del llm._core.runner.buckets.tokens[:-1], llm._core.runner.buckets.rows[:-1]
         return llm
 
@@ -54,7 +54,7 @@ def make_llm(shared_engine):
     Only markers, forks and answers get snapshots unless a test asks for more. A `ring` turns ReplaySSM on.
     """
 
-    def make(backend="xla", dtype="float32", *, family=None, devices=1, ring=0, host_bytes=0, **limits):
+    def make(backend="xla", dtype="float32", *, family=DENSE, devices=1, ring=0, host_bytes=0, **limits):
         replay = {"linear_replayssm_cache_len": ring} if ring else {}
         llm = shared_engine(
             backend, dtype, family, tensor_parallel_size=devices, enable_linear_replayssm=bool(ring), **replay

@@ -16,6 +16,8 @@ from tests.prompts import tokens
 from tests.released import RELEASED
 from tests.vision_model import released_preprocessor, released_vision_config
 
+DENSE = "qwen3_5"
+"""The family of the tiny model, which tests get unless they name one of tests/families."""
 VOCAB_SIZE = 256
 POISON = 99
 """Its embedding is NaN in the tiny model. `greedy` keeps it out of the answers."""

@@ -24,6 +24,7 @@ from tests.engine.support import (
     push_to_host,
 )
 from tests.families import FAMILIES, family_config, write_vision_moe
+from tests.grid import grid
 from tests.photos import image_prompt, recorded_image_prompts
 from tests.prompts import three_level_tree, tokens
 from tests.tiny_model import write_model
@@ -61,14 +62,12 @@ QUICK = [
     ("qwen3_next", 2, "xla", 2),  # several key heads a device
     ("granite_moe", 4, "xla", 2),  # one group over all devices, and padded widths
     ("nemotron_h", 4, "xla", 0),  # each group over two devices
-    ("nemotron_h_moe", 2, "pallas", 0),  # several groups a device, and latent experts
 ]
-OTHERS = [(family, size, "xla", 0) for family in FAMILIES for size in (2, 4) if (family, size, "xla", 0) not in QUICK]
+# test_convert.py runs latent experts and several groups a device on XLA, and test_stateless.py Pallas on two devices.
+FULL = [("nemotron_h_moe", 2, "pallas", 0), *((family, size, "xla", 0) for family in FAMILIES for size in (2, 4))]
 
 
-@pytest.mark.parametrize(
-    ("family", "devices", "backend", "ring"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
-)
+@pytest.mark.parametrize(("family", "devices", "backend", "ring"), grid(QUICK, FULL))
 def test_results_and_cached_tokens_equal_one_devices(make_llm, family, devices, backend, ring):
     def on(devices):
         return every_way_to_share(

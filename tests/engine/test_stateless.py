@@ -17,6 +17,7 @@ from tests.engine.support import (
     logprob_table,
     prompt,
 )
+from tests.grid import grid
 from tests.prompts import distinct_tokens, recorded_prompts, tokens
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_variants.npz")
@@ -39,7 +40,10 @@ def cached_of_long(llm):
 
 @pytest.mark.parametrize(
     ("family", "backend", "devices"),
-    [("llama", "xla", 2), ("llama", "pallas", 1), ("qwen3", "xla", 1), ("qwen3", "pallas", 1)],
+    grid(
+        quick=[("llama", "pallas", 2), ("qwen3", "xla", 1)],
+        full=[("llama", "xla", 2), ("llama", "pallas", 1), ("qwen3", "pallas", 1)],
+    ),
 )
 def test_a_tree_and_a_hit_match_transformers(make_llm, family, backend, devices):
     llm = make_llm(backend, family=family, devices=devices)
