@@ -1,6 +1,6 @@
 # Every target but gpu-check and gpu-tune makes the environment that it needs, with uv if installed and pip if not.
 
-# The JAX release under test. .ci/run also runs the kernel tests on the newest that pyproject.toml allows.
+# The JAX release under test. .ci/run also runs test-smoke on the newest that pyproject.toml allows.
 JAX ?= 0.11.2
 UV ?= $(shell command -v uv)
 PYTHON ?= $(shell for name in python3 python3.12 python3.13 python3.14; do \
@@ -23,7 +23,7 @@ endif
 protoc = .venv-protoc/bin/python -m grpc_tools.protoc -I. --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	serving/proto/hybridlm.proto
 
-.PHONY: demo test test-kernels test-slow gpu-check gpu-tune lint stubs
+.PHONY: demo test test-kernels test-smoke test-slow gpu-check gpu-tune lint stubs
 
 demo: .venv/.installed
 	.venv/bin/hybridlm demo
@@ -33,6 +33,9 @@ test: $(DEV)/.installed
 
 test-kernels: $(DEV)/.installed
 	$(DEV)/bin/pytest -n 2 tests/kernels
+
+test-smoke: $(DEV)/.installed
+	$(DEV)/bin/pytest -m smoke tests/kernels
 
 test-slow: $(DEV)/.installed
 	$(DEV)/bin/pytest -m slow -s

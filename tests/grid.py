@@ -4,5 +4,6 @@ import pytest
 
 
 def grid(quick, full):
-    """Parameters for the tuples of both lists, once each. Those that are not in `quick` are marked slow."""
-    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow) for case in full if case not in quick)]
+    """Parameters for the cases of both lists, once each. Those that are not in `quick` are marked slow."""
+    others = (case if isinstance(case, tuple) else (case,) for case in full if case not in quick)
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow) for case in others)]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.gpu_compile import kernel_jobs
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
+from tests.grid import grid
 from tests.kernels.shapes import MODELS, Shape
 
 pytestmark = pytest.mark.gpu_compile
@@ -25,7 +26,10 @@ MAX_TEMPORARY_BYTES = 40 * 2**20
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "model"),
-    [*((gpu, "bfloat16", "9B") for gpu in TARGETS), ("h100", "bfloat16", "0.8B"), ("h100", "float32", "9B")],
+    grid(
+        quick=[("h100", "bfloat16", "9B")],  # test_steps.py compiles them for another card
+        full=[*((gpu, "bfloat16", "9B") for gpu in TARGETS), ("h100", "bfloat16", "0.8B"), ("h100", "float32", "9B")],
+    ),
 )
 def test_model_shapes_stay_in_registers_and_in_place(gpu, dtype, model):
     for report in run_in_subprocess(kernel_jobs.compile_operations, gpu, dtype, [MODELS[model]]):
@@ -39,11 +43,15 @@ def test_model_shapes_stay_in_registers_and_in_place(gpu, dtype, model):
 
 # H100 has tensor-core instructions of its own, and L40S in float32 is the tightest on shared memory.
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "shapes"), [("h100", "bfloat16", OTHER_SHAPES), ("l40s", "float32", [LARGEST_HEADS])]
+    ("gpu", "dtype", "shape"),
+    grid(
+        quick=[("h100", "bfloat16", OTHER_SHAPES[1]), ("l40s", "float32", LARGEST_HEADS)],
+        full=[("h100", "bfloat16", shape) for shape in OTHER_SHAPES],
+    ),
 )
-def test_other_head_sizes_compile(gpu, dtype, shapes):
-    for report in run_in_subprocess(kernel_jobs.compile_operations, gpu, dtype, shapes):
-        assert set(report["kernels"]) == KERNELS
+def test_other_head_sizes_compile(gpu, dtype, shape):
+    (report,) = run_in_subprocess(kernel_jobs.compile_operations, gpu, dtype, [shape])
+    assert set(report["kernels"]) == KERNELS
 
 
 def test_lowering_has_wide_addresses_and_barriers_and_gives_no_warning():

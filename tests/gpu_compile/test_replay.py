@@ -5,6 +5,7 @@ import pytest
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
 from tests.gpu_compile.replay_jobs import compile_replay
 from tests.gpu_compile.test_kernels import LARGEST_HEADS, OTHER_SHAPES
+from tests.grid import grid
 from tests.kernels.shapes import MODELS
 
 pytestmark = pytest.mark.gpu_compile
@@ -18,7 +19,7 @@ def assert_in_place(report, max_temporary_mib):
         assert memory["temporary"] < max_temporary_mib * 2**20, name
 
 
-@pytest.mark.parametrize("gpu", TARGETS)
+@pytest.mark.parametrize("gpu", grid(quick=["h100"], full=TARGETS))
 def test_model_shapes_stay_in_registers_and_in_place(gpu):
     cases = [(MODELS["0.8B"], "bfloat16", 16), (MODELS["9B"], "bfloat16", 16), (MODELS["9B"], "float32", 64)]
     for report in run_in_subprocess(compile_replay, gpu, "pallas", ["decode", "flush"], cases):

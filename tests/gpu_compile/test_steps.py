@@ -9,24 +9,19 @@ from benchmarks.compiled.absent_gpu import Kernel
 from benchmarks.compiled.steps import LayerCost
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
 from tests.gpu_compile.step_jobs import compile_steps, compile_tower
+from tests.grid import grid
 
 pytestmark = pytest.mark.gpu_compile
 
 MOE, GRANITE = "Qwen/Qwen3.5-35B-A3B", "ibm-granite/granite-4.0-h-350m"
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # (GPU, model, devices, ReplaySSM)
-QUICK = [
-    ("h100", "9B", 1, True),
-    ("a100", "0.8B", 1, False),
-    ("l40s", "9B", 1, False),
-    ("h100", MOE, 2, False),
-    ("h100", GRANITE, 1, True),
-    ("l40s", GRANITE, 1, False),
-    ("h100", LLAMA, 1, False),
-]
+QUICK = [("l40s", "9B", 1, False), ("h100", MOE, 2, False), ("h100", GRANITE, 1, True), ("a100", LLAMA, 1, False)]
 THOROUGH = [
     *((gpu, size, 1, False) for gpu in TARGETS for size in ("0.8B", "9B", GRANITE, LLAMA)),
-    *(case for case in QUICK if case[3] or case[1] == MOE),
+    ("h100", "9B", 1, True),
+    ("h100", GRANITE, 1, True),
+    ("h100", MOE, 2, False),
     ("h200", MOE, 1, False),
     ("h100", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
 ]
@@ -50,7 +45,7 @@ def check_layers(kind, costs):
 
 @pytest.mark.parametrize(
     ("gpu", "model", "devices", "replay", "all_layers"),
-    [*((*case, False) for case in QUICK), *(pytest.param(*case, True, marks=pytest.mark.slow) for case in THOROUGH)],
+    grid([(*case, False) for case in QUICK], [(*case, True) for case in THOROUGH]),
 )
 def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, model, devices, replay, all_layers):
     report = run_in_subprocess(compile_steps, gpu, model, devices, replay, all_layers)

@@ -30,7 +30,7 @@ def make_inputs(size, query_size, dtype):
         (256, 512, True, 24, "bfloat16", {}),
         (32, 32, False, 16, "float32", {}),
         (64, 128, True, 0, "float32", {}),
-        (64, 64, True, 8, "float32", {"norm_offset": 0.0, "rotary_gain": 1.25}),
+        pytest.param(64, 64, True, 8, "float32", {"norm_offset": 0.0, "rotary_gain": 1.25}, marks=pytest.mark.smoke),
     ],
 )
 def test_queries_and_written_pages(size, query_size, normed, turned, dtype, scales, backend):

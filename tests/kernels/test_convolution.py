@@ -18,7 +18,9 @@ CASES = {
     "ssd, float32": (Parts((1024, 128, 128)), 2, True, "float32"),
     "ssd, the widest block": (Parts((512, 256, 256)), 3, True, "bfloat16"),
 }
-each_case = pytest.mark.parametrize("case", CASES)
+each_case = pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.smoke] if case.startswith("gated") else []) for case in CASES]
+)
 
 
 def make_inputs(case, tokens):

@@ -34,12 +34,16 @@ def check(results, expected):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize(("tokens", "heads", "size", "dtype"), [(19, 20, 72, "float32"), (2051, 3, 136, "bfloat16")])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "size", "dtype"),
+    [pytest.param(19, 20, 72, "float32", marks=pytest.mark.smoke), (2051, 3, 136, "bfloat16")],
+)
 def test_gated_delta(tokens, heads, size, dtype, backend):
     inputs = make_inputs(tokens, heads, size, dtype, matrices=2)
     check(gates.gated_delta(*inputs, backend=backend), reference.gated_delta(*inputs))
 
 
+@pytest.mark.smoke
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_ssd_keeps_its_steps_within_limits(backend):
     inputs, limits = make_inputs(19, 20, 264, "bfloat16", matrices=1), (0.1, 1.5)

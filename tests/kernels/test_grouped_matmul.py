@@ -82,6 +82,7 @@ def test_nan_stays_in_its_row_or_group(dtype, backend):
     check_result(grouped_matmul.matmul(x, weights, sizes, backend=backend), x, weights, sizes)
 
 
+@pytest.mark.smoke
 def test_inside_shard_map(backend):
     inputs = make_inputs([2, 0, 5], 9, "float32", outputs=16, inputs=16)
     sharded = jax.shard_map(

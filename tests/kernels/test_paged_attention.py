@@ -80,6 +80,7 @@ def test_xla_joins_the_tiles_of_long_runs(lengths):
     check_prefill(runs, "float32", "xla", tokens=300, max_model_len=400)
 
 
+@pytest.mark.smoke
 def test_prefill_smaller_than_any_block_with_its_own_scale(backend):
     check_prefill([(0, 1, 3, 4)], "float32", backend, tokens=1, scale=1 / 64, max_model_len=5)
 
@@ -95,7 +96,7 @@ def test_decode_at_other_head_shapes(shape, dtype, backend):
     check_decode([140, 7], dtype, backend, count=2, shape=shape, max_model_len=140)
 
 
-@pytest.mark.parametrize("length", [1100, 4096, 4500])
+@pytest.mark.parametrize("length", [pytest.param(1100, marks=pytest.mark.smoke), 4096, 4500])
 def test_decode_of_one_long_row_with_its_own_scale(length, backend):
     check_decode([length], "float32", backend, count=1, scale=0.1, shape=(2, 1, 32), max_model_len=4500)
 

@@ -138,6 +138,7 @@ def test_scan_of_a_single_token(rule, backend):
     check_scan(rule, make_inputs(rule, "float32", tokens=1), [[Segment(0, 1, 1, 2)]], backend)
 
 
+@pytest.mark.smoke
 @both_rules
 def test_nan_in_a_segment_stays_there(rule, backend):
     inputs = make_inputs(rule, "float32")
@@ -190,6 +191,7 @@ def test_decode(rule, name, dtype, backend):
     check_decode(rule, make_inputs(rule, dtype, 37), DECODE_SLOTS[name], backend)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(("rule", "shape", "dtype"), OTHER_SHAPES)
 def test_decode_at_other_head_shapes(rule, shape, dtype, backend):
     check_decode(rule, make_inputs(rule, dtype, 3, shape), [(1, 1), (2, 3)], backend)

@@ -115,6 +115,7 @@ def test_more_requests_than_programs_fill_their_rings_together(backend):
         batch.step(live)
 
 
+@pytest.mark.smoke
 @both_rules
 def test_flush_at_every_offset(rule, backend):
     batch = Batch(rule, backend, "bfloat16", 19, 22)
