@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
         return
     for item in items:
         folder = item.path.parent.name
-        group = folder if folder in ("engine", "server") else f"{folder}.{item.path.stem}"
+        group = folder if folder in ("batch", "engine", "server") else f"{folder}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: item.path.parent.name == "kernels")
 

@@ -9,7 +9,7 @@ import pytest
 
 from hybridlm import LLM
 from hybridlm.scheduler import Scheduler
-from tests.engine.support import DENSE, LIMITS, POISON, Oracle
+from tests.engine.support import DENSE, LIMITS, POISON, Oracle, keep_only_the_largest_buckets
 from tests.families import write_family
 from tests.tiny_model import long_memory_tensors, tiny_config, write_model
 
@@ -35,8 +35,8 @@ def shared_engine(tiny_model, family_model):
             pytest.skip("needs more GPUs")
         model = tiny_model if family == DENSE else family_model(family)
         llm = LLM(model, kernel_backend=backend, dtype=dtype, enforce_eager=True, **{**LIMITS, **options})
-        if family != DENSE:  # one program of each kind is enough
-            del llm._core.runner.buckets.tokens[:-1], llm._core.runner.buckets.rows[:-1]
+        if family != DENSE:
+            keep_only_the_largest_buckets(llm)
         return llm
 
     return build

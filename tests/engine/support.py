@@ -129,6 +129,12 @@ def drain(llm):
     return outputs
 
 
+def keep_only_the_largest_buckets(llm):
+    """One program of each kind is enough, and each takes seconds to compile."""
+    buckets = llm._core.runner.buckets
+    del buckets.tokens[:-1], buckets.rows[:-1], buckets.queries[:-1]
+
+
 def fill_pools_with_nan(llm):
     """Every slot but the zero slot, every page and every ring. The engine must be idle, with an empty cache."""
     runner = llm._core.runner

@@ -12,6 +12,7 @@ import pytest
 from hybridlm import LLM, SamplingParams
 from hybridlm.loading.model_files import DEMO_FOLDER
 from serving.cli import main
+from tests import demo
 from tests.engine.support import LIMITS, assert_as_recorded, assert_same_weights, generate, greedy, stored_weights
 from tests.families import FAMILIES, write_vision_moe
 from tests.prompts import recorded_prompts
@@ -47,7 +48,7 @@ def test_the_demo_model_keeps_its_tokenizer_and_its_answers(tmp_path):
     assert not list(folder.rglob("*.safetensors")) and [path.name for path in folder.parent.iterdir()] == ["folder"]
     assert_same_weights(folder, DEMO_FOLDER)
     chat = [{"role": "user", "content": "Product: kettle\nColor: red\nMaterial: steel\nWhat is the color?"}]
-    llm = LLM(folder, load_format="orbax", enforce_eager=True)
+    llm = LLM(folder, load_format="orbax", enforce_eager=True, **demo.LIMITS)
     (result,) = llm.chat(chat, SamplingParams(temperature=0), chat_template_kwargs={"enable_thinking": False})
     assert (result.outputs[0].text.strip(), result.outputs[0].finish_reason) == ("red", "stop")
 

@@ -11,7 +11,15 @@ from hybridlm.layers.rotary import frequencies
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.options import Options
-from tests.engine.support import LIMITS, assert_as_recorded, cached, generate, greedy, prompt
+from tests.engine.support import (
+    LIMITS,
+    assert_as_recorded,
+    cached,
+    generate,
+    greedy,
+    keep_only_the_largest_buckets,
+    prompt,
+)
 from tests.families import VARIANTS, family_config
 from tests.prompts import recorded_prompts
 from tests.tiny_model import tiny_config, write_model
@@ -31,7 +39,7 @@ def read(folder, config, overrides=None):
 def test_a_changed_config_matches_transformers_and_has_a_cache_of_its_own(family_model, make_llm, tmp_path, variant):
     family, overrides = VARIANTS[variant]
     llm = LLM(family_model(family), hf_overrides=overrides, dtype="float32", enforce_eager=True, **LIMITS)
-    del llm._core.runner.buckets.tokens[:-1]
+    keep_only_the_largest_buckets(llm)
     results = [generate(llm, [prompt(LONG, 200)], greedy(4, logit_bias=None))[0] for _ in range(2)]
     assert_as_recorded(RECORDED, [f"{variant}.long"] * 2, results)
     assert cached(results) == [0, 300]

@@ -104,6 +104,7 @@ def test_a_saved_cache_opens_at_another_size(make_llm, tmp_path, saved_on, loade
     assert_same(generate(llm, later), expected)
 
 
+@pytest.mark.slow  # test_weight_type.py holds the same model to the same recording
 @needs(2)
 def test_images_with_experts_match_transformers(tmp_path):
     options = LIMITS | {"max_logprobs": VOCAB_SIZE}

@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from hybridlm import LLM, SamplingParams
+from tests.engine.support import keep_only_the_largest_buckets
 from tests.license_questions import MODEL, NEW_TOKENS, conversations
 from tests.prompts import distinct_tokens
 
@@ -19,8 +20,9 @@ def released():
         hf_hub_download(MODEL, "model.safetensors")
     except Exception as error:  # the hub client passes on its HTTP library's errors too
         pytest.skip(f"{MODEL} cannot be had from the Hugging Face hub: {error}")
-    llm = LLM(MODEL, dtype="float32", enforce_eager=True, max_num_batched_tokens=256, kv_cache_tokens=2048)
-    del llm._core.runner.buckets.tokens[:-1]  # each program takes seconds to compile
+    sizes = {"max_num_seqs": 12, "max_num_batched_tokens": 256, "kv_cache_tokens": 2048}
+    llm = LLM(MODEL, dtype="float32", enforce_eager=True, **sizes)
+    keep_only_the_largest_buckets(llm)
     return llm
 
 
