@@ -158,7 +158,7 @@ class StandInDevice:
 
 
 class Simulation:
-    """Keeps one step in flight, as the engine does, and checks the books after each."""
+    """Keeps one step in flight, as the engine does, and checks the accounts after each."""
 
     def __init__(
         self, *, seqs=8, budget=512, pages=4096, snapshots=8, boundaries=False, interval=0, ring=0, host=0,
@@ -232,7 +232,7 @@ class Simulation:
             assert POISON in sequence.tokens, "a sound sequence failed"
             self.failed.append(sequence)
             self.abort(sequence)
-        self.check_books()
+        self.check_accounts()
         return plan
 
     def drain(self):
@@ -250,7 +250,7 @@ class Simulation:
         assert (cache.num_snapshots, cache.host.bytes_used, cache.forest.roots) == (0, 0, {})
         assert self.scheduler.images.embeddings.rows.num_free == self.limits.embedding_rows
 
-    def check_books(self):
+    def check_accounts(self):
         cache = self.scheduler.cache
         seats = [sequence.seat for sequence in self.open if sequence.seat]
         roots = {*cache.forest.roots.values(), *(sequence.leaf.root for sequence in self.open)}

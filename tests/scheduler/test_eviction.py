@@ -56,8 +56,9 @@ def test_a_turn_that_several_follow_ups_start_from_stays():
 
 
 @pytest.mark.parametrize(("workload", "most"), [("fan-out", 1.02), ("chat", 1.10), ("agent", 1.10)])
-def test_traces(workload, most):
-    ratios = traces.compare(workload, open_sessions=24)
+@pytest.mark.parametrize("open_sessions", [8, pytest.param(24, marks=pytest.mark.slow)])
+def test_traces(workload, most, open_sessions):
+    ratios = traces.compare(workload, open_sessions=open_sessions)
     assert 1 <= ratios["ample"] <= most < ratios["ample, 528 grid"]
     assert ratios["quarter"] < ratios["quarter, LRU"]
     assert ratios["quarter + host"] <= 1.05 * ratios["ample"]

@@ -58,13 +58,13 @@ def run_schedule(seed):
             sim.scheduler.reset_prefix_cache()
         else:
             sim.step()
-        sim.check_books()
+        sim.check_accounts()
     sim.drain()
     sim.assert_nothing_is_held()
     return sim
 
 
-@pytest.mark.parametrize("first_seed", [0, 25])
+@pytest.mark.parametrize("first_seed", [0, pytest.param(25, marks=pytest.mark.slow)])
 def test_random_schedules(first_seed):
     simulations = [run_schedule(seed) for seed in range(first_seed, first_seed + 25)]
     for counter in ("images_encoded", "preemptions", "host_loads", "device_hit_tokens", "reuse_lost_tokens"):

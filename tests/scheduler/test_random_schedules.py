@@ -7,6 +7,10 @@ import pytest
 from tests.scheduler.simulation import POISON, Simulation
 
 
+def slow(first_seeds):
+    return [pytest.param(seed, marks=pytest.mark.slow) for seed in first_seeds]
+
+
 def random_prompt(rng, sim, history, longest):
     """Mostly a variation on an earlier prompt or answer, from few distinct tokens, so prefixes meet in every way."""
     earlier = history + [sequence.tokens for sequence in (*sim.finished[-5:], *sim.open)]
@@ -76,13 +80,13 @@ def run_schedule(seed, stateless=False):
             sim.scheduler.reset_prefix_cache()
         else:
             sim.step()
-        sim.check_books()
+        sim.check_accounts()
     sim.drain()
     sim.assert_nothing_is_held()
     return sim
 
 
-@pytest.mark.parametrize("first_seed", range(0, 160, 20))
+@pytest.mark.parametrize("first_seed", [0, 20, *slow(range(40, 160, 20))])
 def test_random_schedules(first_seed):
     simulations = [run_schedule(seed) for seed in range(first_seed, first_seed + 20)]
     for counter in ("preemptions", "host_loads", "device_hit_tokens", "reuse_lost_tokens", "snapshots_skipped"):
@@ -92,7 +96,7 @@ def test_random_schedules(first_seed):
     assert any(sim.prompts_scored for sim in simulations)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+@pytest.mark.parametrize("first_seed", [0, *slow([20, 40])])
 def test_random_schedules_with_no_recurrent_layer(first_seed):
     simulations = [run_schedule(seed, stateless=True) for seed in range(first_seed, first_seed + 20)]
     for counter in ("preemptions", "host_loads", "host_hit_tokens", "device_hit_tokens"):

@@ -16,7 +16,7 @@ def phrases(count, seed):
 
 
 def score(sim, prompt, candidates, **options):
-    sim.check_books = lambda: None  # its cost grows with the queue, and the random schedules cover it
+    sim.check_accounts = lambda: None  # its cost grows with the queue, and the random schedules cover it
     before = sim.counters.prefill_tokens
     call = sim.score(prompt, candidates, **options)
     while sim.open:

@@ -1,6 +1,8 @@
-"""How much work the scheduler plans. The simulation checks every output and the books as it goes."""
+"""How much work the scheduler plans. The simulation checks every output and the accounts as it goes."""
 
+import inspect
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -31,10 +33,15 @@ def test_a_tree_is_computed_once_with_any_budget_and_any_number_of_snapshot_slot
 
 
 def test_forks_nest_to_any_depth_in_one_step():
-    spine = tokens(1100, 0)
-    prompts = [[*spine[:length], 1] for length in range(32, 1100)]
+    """They lie deeper than Python may recurse."""
+    spine, usual_limit = tokens(232, 0), sys.getrecursionlimit()
+    prompts = [[*spine[:length], 1] for length in range(32, 232)]
     sim = Simulation(seqs=len(prompts), budget=4096, pages=8192, snapshots=0)
-    run(sim, prompts, max_tokens=1)
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)
+    try:
+        run(sim, prompts, max_tokens=1)
+    finally:
+        sys.setrecursionlimit(usual_limit)
     assert (sim.counters.steps, sim.counters.prefill_tokens) == (1, distinct_tokens(prompts))
 
 
