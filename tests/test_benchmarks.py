@@ -2,8 +2,8 @@
 
 import json
 import os
+import threading
 from dataclasses import replace
-from functools import cache
 from itertools import count
 from types import SimpleNamespace
 
@@ -18,16 +18,19 @@ from benchmarks.work import attention_operations, decode_bytes, prefill_operatio
 from hybridlm import LLM
 from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
 from hybridlm.models.decoder import Decoder
+from hybridlm.runner.runner import Runner
 from tests.demo import LIMIT_FLAGS, LIMITS, demo_llm
 
 TOKEN_MS, STEP_MS = 1, 10
 """What the clock charges for a prompt token that is computed, and for a step."""
 READING_SECONDS = 1e-9
 """It also moves on at each reading, so that no interval is empty."""
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}  # the least to compile
 FLAGS = {
     fan_out: ("--listing-tokens=50", "--questions=3", "--new-tokens=4", "--enforce-eager", *LIMIT_FLAGS),
     roofline: ("--prompt-tokens=64", "--decode-steps=2", "--probe-size=16", *LIMIT_FLAGS),
     prefill: ("--short=64", "--long=128", "--every=32", "--pairs=2", *LIMIT_FLAGS),
+    host: ("--requests=4", "--steps=2", "--load-format=dummy", f"--hf-overrides={json.dumps(ONE_LAYER)}"),
     buckets: ("--sizes", "64", "32", *LIMIT_FLAGS),
 }
 
@@ -43,10 +46,16 @@ def demo_decoder():
 @pytest.fixture(scope="module")
 def open_llm():
     """One engine for each set of options."""
-    opened = cache(LLM)
-    return lambda **given: (
-        demo_llm() if given == {"model": "demo", "enforce_eager": True, **LIMITS} else opened(**given)
-    )
+    opened = {}
+
+    def open_llm(**options):
+        if options == {"model": "demo", "enforce_eager": True, **LIMITS}:
+            return demo_llm()
+        if (key := json.dumps(options, sort_keys=True)) not in opened:
+            opened[key] = LLM(**options)
+        return opened[key]
+
+    return open_llm
 
 
 @pytest.fixture
@@ -86,13 +95,14 @@ def run(tmp_path, engines):
         (fan_out, ()),
         (roofline, ()),
         (buckets, ()),
+        (host, ()),
         (prefill, ["--measures=checkpoints"]),
         (prefill, ["--measures=length"]),
     ],
-    ids=["fan_out", "roofline", "buckets", "checkpoints", "length"],
+    ids=["fan_out", "roofline", "buckets", "host", "checkpoints", "length"],
 )
 def test_an_engine_whose_answers_drift_gets_no_report(run, tmp_path, monkeypatch, benchmark, flags):
-    generate, calls = LLM.generate, count()
+    generate, calls = LLM.generate, count(1)
 
     def drifting(*arguments, **keywords):
         results, error = generate(*arguments, **keywords), 0.002 * next(calls)
@@ -212,8 +222,22 @@ def test_scaling_gives_both_engines_the_same_work(run):
     }
 
 
-def test_host(run):
-    assert run(host, "--requests=4", "--steps=2").keys() == {"generate", "engine.step"}
+def test_host_charges_each_caller_for_the_decode_steps_of_its_own_thread(run, monkeypatch):
+    """Here a thread's clock moves by a millisecond for each row that it starts, in a prefill or a decode."""
+    dispatch, this_thread = Runner.dispatch, threading.local()
+
+    def thread_time():
+        return getattr(this_thread, "seconds", 0)
+
+    def charged(runner, plan, *rest):
+        this_thread.seconds = thread_time() + len(plan.sampled) / 1000
+        return dispatch(runner, plan, *rest)
+
+    monkeypatch.setattr(Runner, "dispatch", charged)
+    monkeypatch.setattr(host, "time", SimpleNamespace(thread_time=thread_time))
+    assert run(host, *FLAGS[host]) == {
+        name: about({"real_ms": 4, "idle_ms": 4}) for name in ("generate", "AsyncLLM", "engine.step")
+    }
 
 
 def test_load_sends_the_same_requests_to_both_engines_and_notes_each_token(run, monkeypatch):
