@@ -1,12 +1,18 @@
 """Clients that leave, lag or flood, on a server that goes on."""
 
+import asyncio
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
 from smg_grpc_proto import vllm_engine_pb2
 
+from hybridlm import AsyncLLM, SamplingParams
+from hybridlm.engine import Submission
+from serving.grpc.dispatcher import Dispatcher
+from serving.grpc.messages import Refusal
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineStub
 from tests.server.support import GREEDY, LISTING, QUESTIONS, long_request, status, until
@@ -61,6 +67,33 @@ def test_a_reader_that_stops_delays_nobody_and_misses_nothing(server):
     assert sum(entry.logprob for entry in sampled) == pytest.approx(deltas[-1].cumulative_logprob, abs=1e-3)
 
 
+def test_a_reader_that_falls_behind_a_lowered_limit_is_cut_off(llm, monkeypatch):
+    """In this process, since the real limit takes 22,000 tokens to fill. This one takes about 340."""
+    monkeypatch.setattr("serving.grpc.dispatcher._MAX_UNREAD_BYTES", 1 << 20)
+    dispatcher, before = Dispatcher(Mock(max_num_queued_seqs=0), Mock()), llm.stats().generated_tokens
+    dispatcher.started = threaded = AsyncLLM.around(llm._core)
+    params = SamplingParams(temperature=0, max_tokens=100, n=8, logprobs=20, ignore_eos=True)
+    submission = Submission("a", lambda factory, request_id: factory.from_prompt("a", params, request_id), params.n)
+
+    def has_stopped():
+        stats = threaded.thread.between_steps(lambda engine: engine.stats()).result()
+        return stats.generated_tokens > before and not stats.running_sequences
+
+    async def read_late():
+        async with dispatcher.open([submission], 1, slow_to_build=False) as call:
+            await asyncio.to_thread(until, has_stopped)
+            return [update async for update in call.updates()]
+
+    try:
+        with pytest.raises(Refusal, match="reads too slowly: over 1 MiB") as caught:
+            asyncio.run(read_late())
+    finally:
+        threaded.shutdown()
+    assert (caught.value.code.name, dispatcher.num_open_requests) == ("RESOURCE_EXHAUSTED", 0)
+    assert 300 < llm.stats().generated_tokens - before < 400
+
+
+@pytest.mark.slow
 def test_a_reader_that_falls_too_far_behind_is_cut_off(server):
     channel = server.new_channel(**{"http2.bdp_probe": 0, "http2.lookahead_bytes": 1024})
     before = server.client.stats().generated_tokens
