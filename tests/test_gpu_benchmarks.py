@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,11 +14,13 @@ import pytest
 from benchmarks.gpu import check, checkpoints, scan, tune, workload
 from benchmarks.gpu.agreement import Disagreement, require_close
 from benchmarks.gpu.bench import TOY
+from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row, format_row
 from benchmarks.gpu.search import search
 from benchmarks.gpu.trial import Trial, workloads
 from benchmarks.gpu.worker import Rejected, Worker
+from hybridlm import LLM
 from pallas_kernels import tiles
 from pallas_kernels.recurrent import pallas_decode
 from pallas_kernels.tiles import DecodeTiles
@@ -31,6 +34,15 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def toy_engines():
+    """The whole-model measures of every test here get the same two engines."""
+    engines = Engines(TOY, "4B", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(check, "Engines", lambda *_: engines)
+        yield engines
 
 
 def fake_peer(folder, program):
@@ -111,6 +123,24 @@ def test_a_wrong_kernel_is_not_timed_and_fails_the_check(tmp_path, monkeypatch):
     assert json.loads(path.read_text())["figures"]["rows"] == {"checkpoints": [], "bandwidth": []}
 
 
+@pytest.mark.parametrize("measure", ["replay", "sharing"])
+def test_a_wrong_engine_is_not_timed_and_fails_the_check(tmp_path, monkeypatch, measure):
+    generate, calls = LLM.generate, []
+
+    def wrong_the_second_time(llm, *arguments, **keywords):
+        calls.append(results := generate(llm, *arguments, **keywords))
+        if len(calls) == 2:
+            entry = results[-1].outputs[0].logprobs[0]
+            entry.update({token: replace(each, logprob=each.logprob - 0.5) for token, each in entry.items()})
+        return results
+
+    monkeypatch.setattr(LLM, "generate", wrong_the_second_time)
+    path = tmp_path / "report.json"
+    with pytest.raises(SystemExit, match=f"`{measure}` failed. Disagreement"):
+        check.main(["--toy", "--tests", "--measures", measure, "--json", str(path)])
+    assert (json.loads(path.read_text())["figures"]["rows"], len(calls)) == ({measure: []}, 2)
+
+
 def test_nan_never_agrees():
     with pytest.raises(Disagreement, match="differ by nan"):
         require_close("They", np.float32([1, np.nan]), np.float32([1, np.nan]), "bfloat16")
@@ -182,8 +212,9 @@ def test_tune_writes_a_table_that_the_kernels_can_read(tmp_path):
     assert kept == tiles.read_table(tiles.SHIPPED_TABLE)
     assert added == tiles.find([*kept, added], "cpu", "bfloat16", operation) and added.source == "timed"
     tried = json.loads(report.read_text())["figures"][f"{operation} in bfloat16"]
-    assert len(tried) == 2 and all(candidate["ms"] > 0 for candidate in tried)
-    assert added.tiles._asdict() in [candidate["tiles"] for candidate in tried]
+    first, second = tried
+    assert first["tiles"] == tiles.choose(DecodeTiles, operation, "bfloat16")._asdict() != second["tiles"]
+    assert added.tiles._asdict() == (second if second["ms"] < 0.98 * first["ms"] else first)["tiles"]
 
 
 def test_a_toy_sweep_leaves_the_shipped_table_alone(capsys):
