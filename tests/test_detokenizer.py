@@ -14,12 +14,17 @@ from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
 
 
 class Reader(Detokenizer):
-    taken = ""
+    """Takes the text after every token."""
 
-    @property
-    def text(self):
-        self.taken += self.take_text()
-        return self.taken
+    text = ""
+
+    def append(self, *arguments, **options):
+        stop = super().append(*arguments, **options)
+        self.text += self.take(1)
+        return stop
+
+    def finish(self):
+        self.text += super().finish()
 
 
 @cache
@@ -33,11 +38,9 @@ def make(*stop, skip=True, **options):
 
 
 def feed(detokenizer, ids):
-    """Appends until a stop, and takes the text after each token."""
+    """Appends until a stop."""
     for token_id in ids:
-        before = detokenizer.text
         stop = detokenizer.append(token_id)
-        assert detokenizer.text.startswith(before)
         if stop is not None:
             return stop
     return None
@@ -51,7 +54,6 @@ def test_random_ids_decode_as_the_tokenizer_does(skip):
         ids = rng.choice(pool, size=30).tolist()
         detokenizer = make("never\0said", skip=skip)
         feed(detokenizer, ids)
-        detokenizer.finish()
         detokenizer.finish()
         assert detokenizer.text == demo_tokenizer().decode(ids, skip_special_tokens=skip)
 
@@ -81,7 +83,6 @@ def test_stops_agree_with_searching_the_whole_text(text, data, include):
         if found:
             break
     _, start, stop = found[0]
-    detokenizer.append(ids[0])
     detokenizer.finish()
     assert detokenizer.text == text[:start] + (stop if include else "")
 
@@ -209,4 +210,4 @@ def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
     model = ModelInfo(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
     request = RequestFactory(model, None, 0, find_boundary=False).from_prompt("a", None)
     request.sequences[0].tokens = [*request.prompt.token_ids, 5, 5]
-    assert request.take_delta(request.sequences[0]).text == " a a"
+    assert request.take_delta(request.sequences[0], len(request.sequences[0].tokens), 0.0, None).text == " a a"

@@ -6,15 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
 
 from hybridlm.cache import PrefixCache
 from hybridlm.engine.constraints.matching import ConstraintError
-from hybridlm.engine.deltas import Delta
+from hybridlm.engine.deltas import Deltas, Progress
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.interrupts import deferred_interrupt
 from hybridlm.engine.request import Request
@@ -51,9 +51,7 @@ class Engine:
         self._constrained: set[Sequence] = set()
         self._abandoned: list[Request] = []
         self._in_flight: _Pass | None = None
-        # What the next step to return will report.
-        self._changed: dict[Sequence, Request] = {}
-        self._scored: list[Request] = []
+        self._progress: Progress = {}  # what the next step to return will report
         self._lock = threading.RLock()
         self._busy = 0  # how many changes and pauses this thread is inside
         self._cached_tokens = 0
@@ -63,7 +61,7 @@ class Engine:
     def idle(self) -> bool:
         """Whether `step` has nothing to do or to report."""
         with self._lock:
-            return not (self._open or self._in_flight or self._changed or self._scored)
+            return not (self._open or self._in_flight or self._progress)
 
     def submit(self, requests: Iterable[Request], *, stream: bool = False) -> None:
         """Queue requests of `factory`. Those submitted between the same two steps share their prefixes.
@@ -74,7 +72,7 @@ class Engine:
             for request in requests:
                 request.streams = stream
                 if not request.sequences:  # it has no candidates to score
-                    self._scored.append(request)
+                    self._progress[request] = request, 0, 0.0, "stop"
                 self._constrained.update(request.constraints)
                 for sequence in request.sequences:
                     self._open[sequence] = request
@@ -89,7 +87,7 @@ class Engine:
                 with self._change():
                     pass
 
-    def step(self) -> list[Delta]:
+    def step(self) -> Deltas:
         """Start a forward pass, take in the one before while it runs, and return a delta for each change.
 
         If it raises, the open requests end with an error, which the next step reports, and the cache is empty.
@@ -109,16 +107,14 @@ class Engine:
             wait = self.runner.sample(plan, result, masks) if plan.sampled else partial(jax.block_until_ready, result)
             self._in_flight = _Pass(plan.sampled, wait, plan.scored, scores) if plan else None
             self._take_in(previous)
-            deltas = [request.take_delta(sequence) for sequence, request in self._changed.items()]
-            deltas += [request.scoring_delta() for request in self._scored]
-            self._changed, self._scored = {}, []
+            deltas, self._progress = Deltas(self._progress), {}
         return deltas
 
     def stats(self) -> Stats:
         with self._lock:
             cache = self.scheduler.cache
             return Stats(
-                **asdict(self.scheduler.counters),
+                **vars(self.scheduler.counters),
                 cached_tokens=self._cached_tokens,
                 generated_tokens=self._generated_tokens,
                 running_sequences=self.scheduler.num_running,
@@ -200,31 +196,31 @@ class Engine:
             self._fail(sequence, "its logits are not finite")
 
     def _take_samples(self, seats: list[Seat], samples: Any) -> dict[Seat, None]:
-        """Returns the seats whose logits were not finite. It runs for every token, so most tokens cost one call.
+        """Returns the seats whose logits were not finite. This loop is most of the host's work for a token.
 
         A seat that is listed several times gets several tokens, in order. Those after its end or a fault are dropped.
         """
-        tokens, finite, logprobs = (column.tolist() for column in samples[:3])
-        requests, changed, accept = self._open, self._changed, self.scheduler.accept
+        requests, progress, accept = self._open, self._progress, self.scheduler.accept
         broken: dict[Seat, None] = {}
-        for index, seat in enumerate(seats):
+        columns = (column.tolist() for column in samples[:3])
+        for index, seat, token, finite, logprob in zip(count(), seats, *columns, strict=False):
             sequence = seat.sequence
-            if sequence.seat is not seat or seat in broken:
+            if sequence.seat is not seat or (broken and seat in broken):
                 continue
-            if not finite[index] or (sequence.queries and not self.scheduler.accept_scores(seat)):
+            if not finite or (sequence.queries and not self.scheduler.accept_scores(seat)):
                 broken[seat] = None
                 continue
-            request, token = requests[sequence], tokens[index]
             accept(seat, token)
             self._generated_tokens += 1
-            sequence.cumulative_logprob += logprobs[index]
+            request, length = requests[sequence], len(sequence.tokens)
+            sequence.cumulative_logprob = total = sequence.cumulative_logprob + logprob
             if sequence.logprobs is not None:
                 top = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
-                sequence.logprobs.append(request.ranking(token, logprobs[index], int(samples.ranks[index]), top))
+                sequence.logprobs.append(request.ranking(token, logprob, int(samples.ranks[index]), top))
             if request.streams:
-                changed[sequence] = request
-            if len(sequence.tokens) not in request.quiet_lengths or token in request.end_token_ids:
-                if len(sequence.tokens) == len(sequence.computed) + 1:
+                progress[sequence] = request, length, total, None
+            if length >= sequence.quiet_below or token in request.end_token_ids:
+                if length == len(sequence.computed) + 1:
                     self._cached_tokens += request.count_cached_tokens()
                 if reason := request.reason_to_end(sequence):
                     self._retire(sequence, reason)
@@ -257,14 +253,15 @@ class Engine:
     def _close(self, sequence: Sequence, reason: FinishReason) -> None:
         request = self._open.pop(sequence)
         self._constrained.discard(sequence)
+        request.constraints.pop(sequence, None)
         sequence.finish_reason = reason
         request.num_unfinished -= 1
         if request.has_results:  # a preemption may have had more of the prompt computed
             self._cached_tokens += request.count_cached_tokens()
         if sequence.draws:
-            self._changed[sequence] = request
+            self._progress[sequence] = request, len(sequence.tokens), sequence.cumulative_logprob, reason
         elif not request.num_unfinished:
-            self._scored.append(request)
+            self._progress[request] = request, 0, 0.0, request.end_of_scoring()
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")

@@ -1,12 +1,19 @@
 """What a step returns, and how its callers put that together again."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hybridlm.outputs import CompletionOutput, RequestOutput
+from hybridlm.outputs import CompletionOutput, FinishReason, RequestOutput
 
 if TYPE_CHECKING:
     from hybridlm.engine.request import Request
+
+type Progress = dict[Any, tuple[Request, int, float, FinishReason | None]]
+"""By sequence: its request, length, cumulative log-probability and end. A request that scores is its own key.
+
+These are totals, so the progress of a later step replaces that of an earlier one.
+"""
 
 
 @dataclass(slots=True)
@@ -14,10 +21,23 @@ class Delta(CompletionOutput):
     """What is new in one completion: any number of tokens, with their text and log-probabilities.
 
     The completion's last delta has a `finish_reason`. A request that scores candidates has one delta, without tokens.
-    The engine keeps no part of a delta, so its receiver may change it or hand it to another thread.
     """
 
     request: "Request"
+
+
+@dataclass(slots=True)
+class Deltas:
+    """Each delta is made as it is read, so the reader's thread does that work, even while the engine goes on.
+
+    Read them once, and before those of a later step.
+    """
+
+    progress: Progress
+
+    def __iter__(self) -> Iterator[Delta]:
+        for sequence, (request, length, total, reason) in self.progress.items():
+            yield request.take_delta(sequence, length, total, reason)
 
 
 class Completions:
@@ -29,7 +49,8 @@ class Completions:
 
     def add(self, delta: CompletionOutput) -> None:
         extend(self.so_far[delta.index], delta)
-        self.num_unfinished -= delta.finish_reason is not None
+        if delta.finish_reason is not None:
+            self.num_unfinished -= 1
 
     def copies(self) -> list[CompletionOutput]:
         """Later deltas do not change what is returned."""

@@ -61,50 +61,43 @@ class Detokenizer:
         self._stand_ins: dict[int, str] = {}
         self._hide: dict[int, None] = {}
         self._include_stop = include_stop_str_in_output
-        self._shown: list[str] = []
+        self._certain: list[str] = []  # a piece for each token
         self._held = ""
-        self._finished = False
+        self._stopped = False
 
-    def take_text(self) -> str:
-        """The text that has become certain since the last call."""
-        text, self._shown = "".join(self._shown), []
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """The text that these tokens add, for an output that has no stop strings."""
+        text = ""
+        for token_id in token_ids:
+            if token_id not in self._skipped:
+                text += self._decoder.feed(token_id)
         return text
 
     def append(self, token_id: int, *, may_stop: bool = True, shown: bool = True) -> str | None:
-        """Returns the stop string that this token completed, if any. Tokens after a stop or `finish` are ignored.
+        """Returns the stop string that this token completed, if any. No token may follow that.
 
         A token that is not `shown`, such as the one that ends the answer, is treated as a skipped one.
         """
-        if self._finished:
-            return None
         new = self._decoder.feed(token_id) if shown and token_id not in self._skipped else self._stand_in(token_id)
-        if not new:
-            return None
-        tail = self._held + new
-        if may_stop and (match := self._find_stop(tail)):
-            start, stop = match
-            self._show(tail[:start] + (stop if self._include_stop else ""))
-            self._finished = True
-            return stop
-        certain = min((_open_match(tail, pattern) for pattern in self._patterns), default=len(tail))
-        self._show(tail[:certain])
-        self._held = tail[certain:]
-        return None
+        tail, stop = self._held + new, None
+        if new and may_stop and (match := self._find_stop(tail)):
+            (start, stop), self._stopped = match, True
+            certain = tail[:start] + (stop if self._include_stop else "")
+        else:
+            start = min((_open_match(tail, pattern) for pattern in self._patterns), default=len(tail))
+            certain, self._held = tail[:start], tail[start:]
+        self._certain.append(certain.translate(self._hide) if self._hide else certain)
+        return stop
 
-    def extend(self, token_ids: Iterable[int]) -> None:
-        """For an output that has no stop strings. Tokens after `finish` are ignored."""
-        for token_id in () if self._finished else token_ids:
-            if token_id not in self._skipped:
-                self._shown.append(self._decoder.feed(token_id))
+    def take(self, num_tokens: int) -> str:
+        """The text that the next so many appended tokens made certain. Another thread may be appending more."""
+        pieces = self._certain[:num_tokens]
+        del self._certain[:num_tokens]
+        return "".join(pieces)
 
-    def finish(self) -> None:
-        """Releases what was held back, unless a stop string ended the text."""
-        if not self._finished:
-            self._show(self._held + self._decoder.flush())
-            self._finished = True
-
-    def _show(self, text: str) -> None:
-        self._shown.append(text.translate(self._hide) if self._hide else text)
+    def finish(self) -> str:
+        """What was held back, unless a stop string ended the text."""
+        return "" if self._stopped else (self._held + self._decoder.flush()).translate(self._hide)
 
     def _stand_in(self, token_id: int) -> str:
         """One character for a special token that a stop string spells out, and nothing for any other token."""

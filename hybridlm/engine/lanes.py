@@ -36,4 +36,4 @@ class Lanes:
 
     def shut_down(self) -> None:
         for lane in (self._short, self._long, *self._graded):
-            lane.threads.shutdown(wait=False, cancel_futures=True)
+            lane.threads.shutdown(wait=False)

@@ -22,7 +22,7 @@ from hybridlm.scheduler.image_layout import cache_keys
 class Request:
     """It has a sequence for each completion or, if it scores `candidates`, for each branch of their trie.
 
-    Once it is submitted, only the engine changes it. Callers learn of its progress from deltas.
+    Once it is submitted, callers learn of its progress from deltas.
     """
 
     def __init__(
@@ -61,8 +61,6 @@ class Request:
         max_length = min(length + (params.max_tokens or model.max_model_len), model.max_model_len)
         self.sequences = self._new_sequences(max_length)
         self.num_unfinished = len(self.sequences)
-        self.quiet_lengths = range(0) if grammar or params.stop else range(length + 2, max_length)
-        """At these lengths of a sequence, only an end token needs `reason_to_end`."""
         self.constraints: dict[Sequence, Constraint] = {}
         if grammar is not None:
             self.constraints = {
@@ -76,7 +74,7 @@ class Request:
     def scores(self) -> list[CandidateScore]:
         """Of a finished request that has candidates."""
         assert self.candidates is not None
-        if (end := self._end_of_scoring()) == "abort":
+        if (end := self.end_of_scoring()) == "abort":
             raise RuntimeError("The request was aborted before its candidates were scored.")
         if end == "error":
             raise RuntimeError("The candidates were not scored: the model's logits are not finite, or a step failed.")
@@ -109,47 +107,42 @@ class Request:
         """Look at the token that was just added to the sequence."""
         params, tokens, constraint = self.params, sequence.tokens, self.constraints.get(sequence)
         token = tokens[-1]
+        if constraint is None and not params.stop:
+            sequence.quiet_below = sequence.max_length
         is_end_token = token in self.end_token_ids if constraint is None else constraint.ends_with(token)
-        # Other text is made when it is reported, which for most requests is once.
-        if (params.stop or is_end_token) and (detokenizer := self._detokenizer(sequence)):
-            if not params.stop:
-                detokenizer.extend(tokens[sequence.reported_length : -1])
-            shown = not is_end_token or (params.include_stop_str_in_output and constraint is None)
+        sequence.hides_last_token = is_end_token and not (params.include_stop_str_in_output and constraint is None)
+        if params.stop and (detokenizer := self._detokenizer(sequence)):  # other text is made by `take_delta`
             may_stop = len(tokens) - len(self._computed) > params.min_tokens
-            sequence.stop_reason = detokenizer.append(token, may_stop=may_stop, shown=shown)
-            if is_end_token:
-                detokenizer.finish()
+            sequence.stop_reason = detokenizer.append(token, may_stop=may_stop, shown=not sequence.hides_last_token)
         if is_end_token and token in self._rules.stop_token_ids:
             sequence.stop_reason = token
         if is_end_token or sequence.stop_reason is not None or (constraint is not None and constraint.complete):
             return "stop"
         return "length" if len(tokens) >= sequence.max_length else None
 
-    def take_delta(self, sequence: Sequence) -> Delta:
-        """What a completion has gained since this was last called for it."""
-        token_ids, text, logprobs = sequence.tokens[sequence.reported_length :], "", sequence.logprobs
-        sequence.reported_length += len(token_ids)
-        if logprobs is not None:
-            sequence.logprobs = []
+    def take_delta(self, sequence: Sequence, length: int, total: float, reason: FinishReason | None) -> Delta:
+        """What a completion had gained by `length`. The engine may be appending to it on another thread."""
+        if self.candidates is not None:
+            return Delta(0, "", [], 0.0, None, reason, None, self)
+        token_ids = sequence.tokens[sequence.reported_length : length]
+        sequence.reported_length = length
+        text, logprobs, stop_reason = "", None, None
+        if sequence.logprobs is not None:
+            logprobs = sequence.logprobs[: len(token_ids)]
+            del sequence.logprobs[: len(token_ids)]
         if detokenizer := self._detokenizers.get(sequence) or self._detokenizer(sequence):
-            if not self.params.stop:
-                detokenizer.extend(token_ids)
-            if sequence.finish_reason is not None:
-                detokenizer.finish()
-            text = detokenizer.take_text()
-        if sequence.finish_reason is not None:  # the request may yet wait for thousands of other completions
-            sequence.tokens = []
-            self._detokenizers.pop(sequence, None)
-            self.constraints.pop(sequence, None)
-        total, reason = sequence.cumulative_logprob, sequence.finish_reason
-        return Delta(sequence.index, text, token_ids, total, logprobs, reason, sequence.stop_reason, self)
+            if self.params.stop:
+                text = detokenizer.take(len(token_ids))
+            else:
+                text = detokenizer.decode(token_ids[:-1] if reason and sequence.hides_last_token else token_ids)
+            if reason:
+                text += self._detokenizers.pop(sequence).finish()
+        if reason:  # the request may yet wait for thousands of other completions, so it keeps no copy of the prompt
+            stop_reason, sequence.tokens = sequence.stop_reason, []
+        return Delta(sequence.index, text, token_ids, total, logprobs, reason, stop_reason, self)
 
-    def scoring_delta(self) -> Delta:
-        """Scores come all or none, so this one delta is made when every sequence has ended."""
-        return Delta(0, "", [], 0.0, None, self._end_of_scoring(), None, self)
-
-    def _end_of_scoring(self) -> FinishReason:
-        """A sequence that fails has the others aborted, so an error outweighs an abort."""
+    def end_of_scoring(self) -> FinishReason:
+        """Scores come all or none. A sequence that fails has the others aborted, so an error outweighs an abort."""
         reasons = {sequence.finish_reason for sequence in self.sequences}
         return "stop" if reasons <= {"length"} else "error" if "error" in reasons else "abort"
 

@@ -6,16 +6,17 @@ import math
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from hybridlm.engine.arguments import check_request_id
-from hybridlm.engine.call import Call, Cohort, Submission, wake
+from hybridlm.engine.call import Call, Cohort, Submission
 from hybridlm.engine.core import Engine
-from hybridlm.engine.deltas import Delta
+from hybridlm.engine.deltas import Delta, Deltas, Progress
 from hybridlm.engine.lanes import Lane, Lanes
 from hybridlm.engine.request import Request
 
@@ -29,7 +30,7 @@ class EngineStopped(RuntimeError):
 
 
 class EngineThread(threading.Thread):
-    """`observe` sees each step's deltas before their readers do. It runs on this thread, and must not keep them."""
+    """`observe` sees all deltas before their readers do. It runs on the readers' event loop, and must not keep them."""
 
     def __init__(self, engine: Engine, observe: Observer | None = None) -> None:
         super().__init__(name="hybridlm-engine", daemon=True)
@@ -39,11 +40,11 @@ class EngineThread(threading.Thread):
         """As of the latest step or command, so that reading them waits for nothing."""
         self.failure: BaseException | None = None
         self._engine = engine
-        self._observe = observe
+        self.observe = observe
         self._commands: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
-        self._readers: dict[Request, tuple[Call, int]] = {}  # this thread's alone
+        self._links_by_request: dict[Request, Link] = {}  # this thread's alone
         self._busy_since: float | None = None
-        self._cohorts: dict[tuple[asyncio.AbstractEventLoop, Lane], Cohort] = {}
+        self._links = WeakValueDictionary[asyncio.AbstractEventLoop, Link]()
         self._lock = threading.RLock()  # for the rest
         self._stopped = False
         self._calls: set[Call] = set()
@@ -53,7 +54,10 @@ class EngineThread(threading.Thread):
     @contextmanager
     def open(self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf) -> Iterator[Call]:
         """Leaving the block, in any way, frees the call's requests and their ids."""
-        call = Call(self, submissions, max_unread_bytes)
+        loop = asyncio.get_running_loop()
+        call = Call(
+            self._links.get(loop) or self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes
+        )
         with self._lock:
             self._check_running()
             for submission in submissions:
@@ -81,7 +85,7 @@ class EngineThread(threading.Thread):
         with self._lock:
             calls = list(self._calls)
         for call in calls:
-            call.fail(failure())
+            call.link.soon(call.fail, failure())
 
     def between_steps[Result](self, function: Callable[[Engine], Result]) -> Future[Result]:
         """It runs after every submission and abort that came before it."""
@@ -104,21 +108,15 @@ class EngineThread(threading.Thread):
         self._commands.put(run)
         return future
 
-    def cohort(self, lane: Lane) -> Cohort:
-        """The same one for all who ask before the running event loop's next pass, as the tasks of a `gather` do."""
-        key = asyncio.get_running_loop(), lane
-        if key not in self._cohorts:
-            self._cohorts[key] = Cohort(self)
-            self._cohorts[key].enter()
-            key[0].call_soon(lambda: self._cohorts.pop(key).leave())
-        return self._cohorts[key]
+    def submit(self, requests: list[Request], link: "Link") -> None:
+        def run(engine: Engine) -> None:
+            self._links_by_request.update(dict.fromkeys(requests, link))
+            engine.submit(requests, stream=True)
 
-    def submit(self, calls: dict[Call, list[Request]]) -> None:
-        self._commands.put(partial(self._submit, calls))
+        self._commands.put(run)
 
     def abort(self, requests: list[Request]) -> None:
-        if unfinished := [request for request in requests if request.num_unfinished]:
-            self._commands.put(lambda engine: engine.abort(unfinished))
+        self._commands.put(lambda engine: engine.abort(requests))
 
     def busy_seconds(self) -> float:
         """How long the present step, with the commands before it, has taken."""
@@ -146,7 +144,7 @@ class EngineThread(threading.Thread):
             with suppress(InvalidStateError):  # its caller has cancelled it
                 future.set_exception(self._stopped_error())
         self.lanes.shut_down()
-        del self._engine, self._readers  # frees the weights and the pools
+        del self._engine, self._links_by_request  # frees the weights and the pools
 
     def _turn(self, engine: Engine) -> bool:
         commands = []
@@ -160,31 +158,23 @@ class EngineThread(threading.Thread):
             if command is None:
                 return False
             command(engine)
-        self.stats = engine.stats()
+        if commands:
+            self.stats = engine.stats()
         if not engine.idle:
             deltas = engine.step()
             self.stats = engine.stats()
-            self._deliver(deltas)
+            self._deliver(deltas.progress)
         return True
 
-    def _submit(self, calls: dict[Call, list[Request]], engine: Engine) -> None:
-        readers = {request: (call, index) for call, built in calls.items() for index, request in enumerate(built)}
-        self._readers |= readers
-        engine.submit(readers, stream=True)
-
-    def _deliver(self, deltas: list[Delta]) -> None:
-        if self._observe is not None:
-            self._observe(deltas)
-        readers, waiters, ended = self._readers, [], []
-        for delta in deltas:
-            if delta.finish_reason is not None:
-                ended.append(delta.request)
-            call, index = readers[delta.request]
-            waiters.append(call.receive(index, delta))
-        for request in ended:
-            if not request.num_unfinished:
-                readers.pop(request, None)
-        wake(waiters)
+    def _deliver(self, progress: Progress) -> None:
+        links, by_link = self._links_by_request, defaultdict[Link, Progress](dict)
+        for sequence, state in progress.items():
+            by_link[links[state[0]]][sequence] = state
+        for request, _, _, reason in progress.values():
+            if reason and not request.num_unfinished:
+                links.pop(request, None)
+        for link, its_progress in by_link.items():
+            link.post(its_progress)
 
     def _check_running(self) -> None:
         if self._stopped:
@@ -197,3 +187,54 @@ class EngineThread(threading.Thread):
         error = EngineStopped(f"The engine died: {type(self.failure).__name__}: {self.failure}")
         error.__cause__ = self.failure
         return error
+
+
+class Link:
+    """Between the engine's thread and one event loop. While the loop is busy, each sequence has one entry here."""
+
+    def __init__(self, thread: EngineThread, loop: asyncio.AbstractEventLoop) -> None:
+        self.thread = thread
+        self._loop = loop
+        self._cohorts: dict[Lane, Cohort] = {}
+        self._readers: dict[Request, tuple[Call, int]] = {}
+        self._lock = threading.Lock()
+        self._progress: Progress = {}
+
+    def cohort(self, lane: Lane) -> Cohort:
+        """The same one for all who ask before the loop's next pass, as the tasks of a `gather` do."""
+        if lane not in self._cohorts:
+            self._cohorts[lane] = Cohort(self)
+            self._cohorts[lane].num_building += 1
+            self._loop.call_soon(lambda: self._cohorts.pop(lane).leave())
+        return self._cohorts[lane]
+
+    def submit(self, calls: dict[Call, list[Request]]) -> None:
+        readers = {request: (call, place) for call, built in calls.items() for place, request in enumerate(built)}
+        self._readers |= readers
+        self.thread.submit(list(readers), self)
+        for call, requests in calls.items():
+            call.note_queued(requests)
+
+    def post(self, progress: Progress) -> None:
+        """The engine's thread calls it."""
+        with self._lock:
+            if not self._progress:
+                self.soon(self._hand_out)
+            self._progress |= progress
+
+    def soon(self, function: Callable[..., object], *arguments: object) -> None:
+        """Any thread may call it."""
+        with suppress(RuntimeError):  # the loop is closed, so nobody waits
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def _hand_out(self) -> None:
+        with self._lock:
+            progress, self._progress = self._progress, {}
+        deltas = list(Deltas(progress))
+        if self.thread.observe is not None:
+            self.thread.observe(deltas)
+        for delta in deltas:
+            call, place = self._readers[delta.request]
+            call.receive(place, delta)
+            if not call.unfinished[place]:
+                del self._readers[delta.request]

@@ -47,7 +47,7 @@ class Limits:
         return self.max_slots_written + self.max_num_seqs
 
 
-@dataclass(slots=True)
+@dataclass
 class Counters:
     steps: int = 0
     prefill_tokens: int = 0

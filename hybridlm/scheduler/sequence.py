@@ -88,8 +88,12 @@ class Sequence:
     cumulative_logprob: float = 0.0
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    quiet_below: int = 0
+    """Below this length, only an end token can end it."""
+    hides_last_token: bool = False
+    """It is an end token, which is no part of the text."""
     reported_length: int = field(init=False)
-    """How many of `tokens` the caller has: the prompt, and those that a step has returned."""
+    """How many of `tokens` the caller has: the prompt, and those of the deltas so far."""
     logprobs: list[dict[int, Logprob]] | None = None
     """Of the tokens after those, if the request asks for them."""
 

@@ -104,18 +104,18 @@ class EngineService(EngineServicer):
         async with self._dispatcher.open(submissions, size, slow_to_build=slow) as call:
 
             async def send(response: pb.GenerateResponse, update: Update) -> None:
-                prompt_ids, cached = call.prompt_so_far(update.index)
-                response.request_id, response.prompt_index = call.submissions[update.index].request_id, update.index
+                prompt_ids, cached = call.prompt_so_far(update.place)
+                response.request_id, response.prompt_index = call.submissions[update.place].request_id, update.place
                 response.num_prompt_tokens, response.num_cached_tokens = len(prompt_ids), cached
-                if update.index in ids_due:
-                    ids_due.remove(update.index)
+                if update.place in ids_due:
+                    ids_due.remove(update.place)
                     response.prompt_token_ids.extend(prompt_ids)
                 await context.write(response)
 
             async for update in call.updates():
-                if update.index in logprobs_due and any(each.token_ids for each in update.deltas):
-                    logprobs_due.remove(update.index)
-                    unsent = _prompt_logprob_parts(call.requests[update.index])
+                if update.place in logprobs_due and any(each.token_ids for each in update.deltas):
+                    logprobs_due.remove(update.place)
+                    unsent = _prompt_logprob_parts(call.requests[update.place])
                     while (part := await asyncio.to_thread(next, unsent, None)) is not None:
                         await send(part, update)
                 outputs = map(_delta_message, update.deltas)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,6 +35,12 @@ _GAUGES = (
 )
 
 
+@dataclass
+class _Timing:
+    num_unfinished: int
+    last_token_at: dict[int, float]
+
+
 class RequestMetrics:
     """What the server measures as requests pass."""
 
@@ -56,33 +63,31 @@ class RequestMetrics:
         self.refused = counter("hybridlm:calls_refused", "Calls that were answered with an error.", "code")
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.").labels(model)
         self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.").labels(model)
-        self._last_token_at: dict[Request, dict[int, float]] = {}  # of the open requests, by completion
+        self._open: dict[Request, _Timing] = {}
 
     def observe(self, deltas: list[Delta]) -> None:
-        """Runs on the engine's thread, after each step."""
-        now, ended = time.monotonic(), set()
+        now = time.monotonic()
         for delta in deltas:
-            request = delta.request
-            if (times := self._last_token_at.get(request)) is None:
-                times = self._last_token_at[request] = {}
+            request, count = delta.request, len(delta.token_ids)
+            if (timing := self._open.get(request)) is None:
+                timing = self._open[request] = _Timing(request.params.n, {})
                 if request.started_at is not None:
                     self.queue_time.observe(request.started_at - request.arrived_at)
                 if request.candidates is not None and request.has_results:  # only then do its cached tokens count
                     self._count_prompt(request)
-            if delta.token_ids:
-                if delta.index in times:
-                    self.between_tokens.observe(now - times[delta.index])
-                elif not times:
-                    self.first_token.observe(now - request.arrived_at)
-                    self._count_prompt(request)
-                times[delta.index] = now
+            if count and not timing.last_token_at:
+                self.first_token.observe(now - request.arrived_at)
+                self._count_prompt(request)
+            if count:  # tokens that come together share the time since the token before them
+                for _ in range(count - (delta.index not in timing.last_token_at)):
+                    self.between_tokens.observe((now - timing.last_token_at.get(delta.index, now)) / count)
+                timing.last_token_at[delta.index] = now
             if delta.finish_reason is not None:
                 self.count_ends(delta.finish_reason)
-                if not request.num_unfinished:
-                    ended.add(request)
-        for request in ended:
-            self.total_time.observe(now - request.arrived_at)
-            del self._last_token_at[request]
+                timing.num_unfinished -= 1
+                if not timing.num_unfinished:
+                    self.total_time.observe(now - request.arrived_at)
+                    del self._open[request]
 
     def count_ends(self, reason: str, count: int = 1) -> None:
         self.finished.labels(self.model, reason).inc(count)

@@ -183,7 +183,7 @@ def test_a_slow_reader_holds_up_nobody_and_piles_up_only_its_answer(threaded, or
     other, bytes_per_token, rest = run(lag())
     oracle.assert_right([other])
     assert bytes_per_token < 60  # a delta for each token would take over 200
-    assert [(len(output.outputs[0].token_ids), output.finished) for output in rest] == [(900, True)]
+    assert len(rest) <= 2 and (len(rest[-1].outputs[0].token_ids), rest[-1].finished) == (900, True)
 
 
 def test_bad_input_is_refused_and_harms_no_other_task(threaded, oracle):

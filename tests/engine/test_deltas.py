@@ -14,7 +14,7 @@ def run(engine, requests, *, stream):
     engine.submit(requests, stream=stream)
     steps = []
     while not engine.idle:
-        steps.append(engine.step())
+        steps.append(list(engine.step()))
     return [deltas for deltas in steps if deltas]
 
 
