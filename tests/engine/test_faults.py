@@ -14,6 +14,7 @@ from tests.engine.support import (
     greedy,
     prompt,
 )
+from tests.grid import grid
 from tests.prompts import tokens
 
 
@@ -37,7 +38,10 @@ def test_a_preempted_request_resumes_on_the_right_state(make_llm, oracle, pages)
     assert_nothing_is_held(llm)
 
 
-@pytest.mark.parametrize("offset", [-1, 0, 1])
+@pytest.mark.parametrize(
+    ("backend", "offset"),  # one more than a bucket gives a full step and then a padded one
+    grid(quick=[("xla", -1), ("xla", 0), ("xla", 1), ("pallas", 1)], full=[("pallas", -1), ("pallas", 0)]),
+)
 def test_padding_touches_no_live_slot(make_llm, backend, oracle, offset):
     buckets = make_llm(backend)._core.runner.buckets
     for length in buckets.tokens:

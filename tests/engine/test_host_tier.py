@@ -19,6 +19,7 @@ from tests.engine.support import (
     prompt,
     push_to_host,
 )
+from tests.grid import grid
 from tests.prompts import tokens
 
 
@@ -66,7 +67,10 @@ def test_a_ring_does_not_outlive_an_abort(make_llm, backend, oracle, offset):
     assert llm.stats().host_loads == 1
 
 
-@pytest.mark.parametrize("host_bytes", [0, AMPLE_HOST])
+@pytest.mark.parametrize(
+    ("backend", "host_bytes"),
+    grid(quick=[("xla", 0), ("xla", AMPLE_HOST), ("pallas", AMPLE_HOST)], full=[("pallas", 0)]),
+)
 @pytest.mark.parametrize("pages", range(50, 50 + 2 * RING, 2))
 def test_preemption_at_every_ring_offset(make_llm, backend, oracle, pages, host_bytes):
     llm = make_llm(backend, ring=RING, host_bytes=host_bytes, max_model_len=pages, kv_cache_tokens=pages)
@@ -124,7 +128,7 @@ def test_a_reset_or_an_abort_races_a_load(make_llm, oracle, monkeypatch, after_s
     assert_nothing_is_held(llm)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", grid(quick=[0, 1], full=range(4)))
 def test_everything_at_once(make_llm, oracle, seed):
     rng = random.Random(seed)
     sizes = make_llm()._core._limits.host

@@ -20,6 +20,7 @@ from tests.engine.support import (
     greedy,
     prompt,
 )
+from tests.grid import grid
 from tests.prompts import three_level_tree, tokens
 
 
@@ -156,7 +157,9 @@ def test_pools_are_updated_in_place(make_llm):
     assert addresses() == before
 
 
-@pytest.mark.parametrize(("dtype", "replay"), [("float32", False), ("float32", True), ("bfloat16", True)])
+@pytest.mark.parametrize(
+    ("dtype", "replay"), grid(quick=[("float32", False), ("bfloat16", True)], full=[("float32", True)])
+)
 def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
     limits = {"kv_cache_tokens": 200_000, "num_snapshot_slots": 5000, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     runner = LLM(
