@@ -102,6 +102,16 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(*TOKEN_IDS, count).tolist()
 
 
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """The flags that `engine_options` would read these options from."""
+    return [
+        f"--{'' if value else 'no-'}{name}"
+        if isinstance(value, bool)
+        else f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in ((key.replace("_", "-"), value) for key, value in options.items())
+    ]
+
+
 def hardware() -> str:
     if jax.default_backend() != "cpu":
         return str(jax.devices()[0].device_kind)

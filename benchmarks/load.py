@@ -24,6 +24,7 @@ import numpy as np
 from benchmarks.common import (
     TOKEN_IDS,
     add_common_flags,
+    as_flags,
     check_agreement,
     hardware,
     model_options,
@@ -31,7 +32,6 @@ from benchmarks.common import (
     write_report,
 )
 from hybridlm import LLM, RequestOutput, SamplingParams
-from serving.cli.flags import as_flags
 from serving.client import Client
 
 type Job = tuple[Any, SamplingParams]

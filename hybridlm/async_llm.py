@@ -4,9 +4,9 @@ import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing, suppress
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, cast
 
 from hybridlm.engine.arguments import (
     CHAT_KEYWORDS,
@@ -79,8 +79,7 @@ class AsyncLLM:
         submission = Submission(_id_or_new(request_id), lambda f, id_: f.score(prompt, listed, id_, **options))
         with self.thread.open([submission]) as call:
             await call.submit(_text_length(prompt), slow_to_build=True, together=True)
-            async for _ in call.updates():
-                pass
+            await call.read()
         if not call.requests:
             raise RuntimeError("The request was aborted before its candidates were scored.")
         return call.requests[0].scores()
@@ -123,48 +122,40 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput]:
         given = params if isinstance(params, SamplingParams) else SamplingParams()  # `build` refuses other types
         submission = Submission(_id_or_new(request_id), build, given.n)
-        with self.thread.open([submission]) as call, closing(_AbortOnCancel(call)) as guard:
+        with self.thread.open([submission]) as call:
             slow = not isinstance(prompt, str) or given.structured_outputs is not None
             await call.submit(_text_length(prompt), slow_to_build=slow, together=True)
-            growing = GrowingOutput(call.requests[0]) if call.requests else None
-            ranks_prompt = given.prompt_logprobs is not None
-            async with aclosing(call.updates()) as updates:
-                async for update in updates:
-                    if growing is None:  # aborted while it was being built
-                        output = RequestOutput(submission.request_id, None, [], update.deltas, True, 0)
-                        continue
-                    for delta in update.deltas:
+            if not call.requests:  # aborted while it was being built
+                output = RequestOutput(submission.request_id, None, [], (await call.read())[0].deltas, True, 0)
+            else:
+                growing, ranks_prompt = GrowingOutput(call.requests[0]), given.prompt_logprobs is not None
+                while True:
+                    for delta in (await call.read())[0].deltas:
                         growing.add(delta)
                     if ranks_prompt and growing.request.has_results:
                         await asyncio.to_thread(growing.request.prompt_logprobs)  # slow the first time
                         ranks_prompt = False
-                    output = growing.output()
-                    if not update.finished:
-                        guard.follow_this_task()
+                    if (output := growing.output()).finished:
+                        break
+                    with _aborting_if_cancelled(call):
                         yield output
         yield output  # outside the block, so that the id is free even if the reader stops here
 
 
-class _AbortOnCancel:
+@contextmanager
+def _aborting_if_cancelled(call: Call) -> Iterator[None]:
     """A task that is cancelled between two reads does not close its iterator, and its traceback may keep it alive."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._task: asyncio.Task[Any] | None = None
-
-    def follow_this_task(self) -> None:
-        if (task := asyncio.current_task()) is not None and task is not self._task:
-            self.close()
-            self._task = task
-            task.add_done_callback(self._abort_if_cancelled)
-
-    def close(self) -> None:
-        if self._task is not None:
-            self._task.remove_done_callback(self._abort_if_cancelled)
-
-    def _abort_if_cancelled(self, task: asyncio.Task[Any]) -> None:
+    def abort(task: asyncio.Task[Any]) -> None:
         if task.cancelled():
-            self._call.abort([0])
+            call.abort([0])
+
+    reader = cast(asyncio.Task[Any], asyncio.current_task())
+    reader.add_done_callback(abort)
+    try:
+        yield
+    finally:
+        reader.remove_done_callback(abort)
 
 
 def _text_length(prompt: object) -> int:

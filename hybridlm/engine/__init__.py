@@ -16,7 +16,7 @@ from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
 from hybridlm.engine.thread import EngineStopped
 from hybridlm.inputs import Prompt, Tokenizer
-from hybridlm.inputs.chat import Chat
+from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.images import PreprocessedImage
 from hybridlm.inputs.images.photos import as_file
 from hybridlm.inputs.images.prepared import PreparedImage

@@ -1,16 +1,18 @@
 """The event loop's side of an asynchronous call: building its requests, and reading their deltas."""
 
 import asyncio
+import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from hybridlm.engine.deltas import extend
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.lanes import Lane
 from hybridlm.engine.request import Request
 from hybridlm.inputs.budget import Budget, Cancelled, OverBudget
 from hybridlm.outputs import CompletionOutput
@@ -23,6 +25,38 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 400, 130  # at most what the Python objects take
 
 type Build = Callable[[RequestFactory, str], Request]
 """Takes the request id. It runs on a tokenizing thread, and again on another if it is interrupted for being costly."""
+_SHORT_MESSAGE_BYTES = 32 << 10
+_MESSAGE_BYTES_PER_SECOND = 10e6
+# Enough for a screenshot or a usual schema, for a few phone photos or a huge schema, and for anything.
+_GRADED_SECONDS = (0.2, 2.5, math.inf)
+
+
+class Lane(NamedTuple):
+    threads: ThreadPoolExecutor
+    seconds: float
+    """What a call may spend here on images and constraints, before it has to move to a slower lane."""
+
+
+class Lanes:
+    """Each lane has two threads or more, and a call uses one, so no single call can block a lane."""
+
+    def __init__(self) -> None:
+        many = min(8, max(2, (os.cpu_count() or 1) // 2))
+        self._short = Lane(ThreadPoolExecutor(2, "tokenize"), math.inf)
+        self._long = Lane(ThreadPoolExecutor(many, "tokenize-long"), math.inf)
+        self._graded = [Lane(ThreadPoolExecutor(many, f"build-{seconds}"), seconds) for seconds in _GRADED_SECONDS]
+
+    def first(self, message_bytes: int, *, slow_to_build: bool) -> Lane:
+        if slow_to_build:
+            return self.allowing(message_bytes / _MESSAGE_BYTES_PER_SECOND)
+        return self._short if message_bytes <= _SHORT_MESSAGE_BYTES else self._long
+
+    def allowing(self, seconds: float) -> Lane:
+        return next(lane for lane in self._graded if seconds <= lane.seconds)
+
+    def shut_down(self) -> None:
+        for lane in (self._short, self._long, *self._graded):
+            lane.threads.shutdown(wait=False)
 
 
 class Submission(NamedTuple):
@@ -46,6 +80,7 @@ class SlowReader(Exception):
 class _Unread:
     deltas: dict[int, dict[int, CompletionOutput]] = field(default_factory=dict)
     """By the index of their request and of their completion. Later ones are joined to those that are here."""
+    finished: set[int] = field(default_factory=set)
     num_tokens: int = 0
     num_bytes: int = 0
 
@@ -101,8 +136,8 @@ class Call:
             except OverBudget as excess:
                 lane = lanes.allowing(excess.seconds)
             except Cancelled:  # after a failure, `receive` passes nothing on
-                for place, count in enumerate(self.unfinished):
-                    for index in range(count):
+                for place, submission in enumerate(self.submissions):
+                    for index in range(submission.num_completions):
                         self.receive(place, CompletionOutput(index, "", [], 0.0, None, "abort", None))
                 return
             finally:
@@ -123,6 +158,8 @@ class Call:
         unread = self._unread[-1]
         if (head := unread.deltas.setdefault(place, {}).setdefault(delta.index, delta)) is not delta:
             extend(head, delta)
+        if not self.unfinished[place]:
+            unread.finished.add(place)
         size = _TOKEN_BYTES * len(delta.token_ids) + _LOGPROB_BYTES * sum(map(len, delta.logprobs or ()))
         unread.num_tokens += len(delta.token_ids)
         unread.num_bytes += size
@@ -132,17 +169,20 @@ class Call:
             self.fail(SlowReader())
         self._news.set()
 
+    async def read(self) -> list[Update]:
+        """Waits for news. After a failure, it gives what had come before it, and then raises."""
+        await self._until(lambda: bool(self._unread))
+        unread = self._unread.popleft()
+        self._room += unread.num_bytes
+        return [Update(place, [*deltas.values()], place in unread.finished) for place, deltas in unread.deltas.items()]
+
     async def updates(self) -> AsyncGenerator[Update]:
-        """Until every request has finished. After a failure, it gives what had come before it, and then raises."""
-        unfinished = [submission.num_completions for submission in self.submissions]
-        while self._unread or any(unfinished):
-            if not self._unread:
-                await self._until(lambda: bool(self._unread))
-            unread = self._unread.popleft()
-            self._room += unread.num_bytes
-            for place, deltas in unread.deltas.items():
-                unfinished[place] -= sum(delta.finish_reason is not None for delta in deltas.values())
-                yield Update(place, list(deltas.values()), not unfinished[place])
+        """Until every request has finished."""
+        num_open = len(self.submissions)
+        while num_open:
+            for update in await self.read():
+                num_open -= update.finished
+                yield update
 
     def prompt_so_far(self, place: int) -> tuple[list[int], int]:
         """A request's prompt tokens, and how many were cached. One that was never built has none."""

@@ -55,13 +55,14 @@ class RequestFactory:
         return self._build(request_id, text, tokenized, rules, seed)
 
     def from_chat(
-        self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **template_options: Any
+        self, messages: Any, params: SamplingParams | None, request_id: str | None = None, **options: Any
     ) -> Request:
-        rules = self._checked(params)
+        """`options` are the keywords of `LLM.chat`, and `seed` as in `from_prompt`."""
+        rules, seed = self._checked(params), options.pop("seed", None)
         if rules.params.structured_outputs is not None:
-            template_options = _without_thinking(template_options)
-        tokenized = self._encoder.encode_chat(messages, budget=self._budget, **template_options)
-        return self._build(request_id, None, tokenized, rules, None)
+            options = _without_thinking(options)
+        tokenized = self._encoder.encode_chat(messages, budget=self._budget, **options)
+        return self._build(request_id, None, tokenized, rules, seed)
 
     def score(self, prompt: Any, candidates: Any, request_id: str | None = None, **template_options: Any) -> Request:
         """With any `template_options`, `prompt` is a conversation."""

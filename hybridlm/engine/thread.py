@@ -14,10 +14,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from hybridlm.engine.arguments import check_request_id
-from hybridlm.engine.call import Call, Cohort, Submission
+from hybridlm.engine.call import Call, Cohort, Lane, Lanes, Submission
 from hybridlm.engine.core import Engine
 from hybridlm.engine.deltas import Delta, Deltas, Progress
-from hybridlm.engine.lanes import Lane, Lanes
 from hybridlm.engine.request import Request
 
 logger = logging.getLogger(__name__)
@@ -39,8 +38,8 @@ class EngineThread(threading.Thread):
         self.stats = engine.stats()
         """As of the latest step or command, so that reading them waits for nothing."""
         self.failure: BaseException | None = None
-        self._engine = engine
         self.observe = observe
+        self._engine = engine
         self._commands: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
         self._links_by_request: dict[Request, Link] = {}  # this thread's alone
         self._busy_since: float | None = None
@@ -55,9 +54,7 @@ class EngineThread(threading.Thread):
     def open(self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf) -> Iterator[Call]:
         """Leaving the block, in any way, frees the call's requests and their ids."""
         loop = asyncio.get_running_loop()
-        call = Call(
-            self._links.get(loop) or self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes
-        )
+        call = Call(self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes)
         with self._lock:
             self._check_running()
             for submission in submissions:

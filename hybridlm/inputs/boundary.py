@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
-from hybridlm.inputs.chat import Chat
+from hybridlm.inputs.chat import Chat, read_chat
 from hybridlm.inputs.marker import Marker
 from hybridlm.inputs.text import EncodedText
 from hybridlm.inputs.tokenizer import Tokenizer
@@ -92,14 +92,7 @@ def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list
         *(([_message("system", switch)], {}) for switch in _THINKING_SWITCHES),
     ):
         with suppress(ValueError):
-            chat = Chat(
-                messages=system + question,
-                tools=None,
-                template=tokenizer.get_chat_template(),
-                variables=variables,
-                add_generation_prompt=True,
-                continue_final_message=False,
-            )
+            chat = read_chat(tokenizer, system + question, 0, chat_template_kwargs=variables)
             whole, history = tokens(chat), tokens(replace(chat, add_generation_prompt=False))
             if history == whole:  # the template always asks for an answer, so see what the next turn keeps
                 pairs = zip(whole, tokens(replace(chat, messages=chat.messages + next_turn)), strict=False)

@@ -118,15 +118,16 @@ def _tried_as(role: str) -> str:
 def read_chat(
     tokenizer: Tokenizer,
     messages: Any,
-    *,
-    tools: Any,
-    template: Any,
-    variables: Any,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
     max_tokens: int,
+    *,
+    tools: Any = None,
+    chat_template: Any = None,
+    chat_template_kwargs: Any = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
 ) -> Chat:
     """Checks the arguments of a chat, and copies them as plain lists, dicts and scalars."""
+    template, variables = chat_template, chat_template_kwargs
     if not isinstance(messages, list | tuple):
         raise ValueError(f"messages must be a list of dicts, not {describe(messages)}.")
     if not messages:

@@ -1,6 +1,5 @@
 """Turns a prompt or a chat into token ids, checkpoints and images, or refuses it."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,29 +84,12 @@ class PromptEncoder:
         return _finish(expansion, checkpoints, cache_salt, boundary)
 
     def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        cache_salt: str | None = None,
-        budget: Budget | None = None,
+        self, messages: Any, *, cache_salt: str | None = None, budget: Budget | None = None, **template_options: Any
     ) -> TokenizedPrompt:
+        """`template_options` are the keywords of `read_chat`."""
         tokenizer, encoder = self._require_tokenizer()
         check_cache_salt(cache_salt)
-        chat = read_chat(
-            tokenizer,
-            messages,
-            tools=tools,
-            template=chat_template,
-            variables=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            max_tokens=self._max_tokens,
-        )
+        chat = read_chat(tokenizer, messages, self._max_tokens, **template_options)
         images = take_images(chat.messages)
         self._images.check_count(len(images))  # before a template fails on them in its own words
         encoded, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)

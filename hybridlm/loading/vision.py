@@ -34,13 +34,6 @@ def find_vision(files: ModelFiles, options: Options, dtype: DTypeLike) -> Vision
         logger.warning("Only text is served: the model has a vision tower, but no preprocessor_config.json.")
         return NoImages("the model has no preprocessor_config.json")
     config = qwen_vision.tower_config(files.settings, files.config.hidden_size)
-    token_id, video_token_id = qwen_vision.placeholder_ids(files.settings, files.config.vocab_size)
-    settings = read_settings(
-        processor,
-        options.mm_processor_kwargs or {},
-        config.patch,
-        token_id=token_id,
-        video_token_id=video_token_id,
-        max_per_prompt=limit,
-    )
+    ids = qwen_vision.placeholder_ids(files.settings, files.config.vocab_size)
+    settings = read_settings(processor, options.mm_processor_kwargs or {}, config.patch, *ids, max_per_prompt=limit)
     return Vision(VisionTower(config, dtype), settings)

@@ -1,6 +1,6 @@
 """Reads the values of a `config.json`, with errors that name the key."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybridlm.inputs.validation import boolean, integer, number
@@ -13,29 +13,21 @@ _ABSENT_FEATURES = (
 )
 
 
-class Settings(Mapping[str, Any]):
+class Settings(dict[str, Any]):
     """One JSON object. A reader with no default requires its key."""
 
     def __init__(self, values: object, prefix: str = "") -> None:
         if not isinstance(values, Mapping):
             raise ValueError(f"{prefix.rstrip('.')} in config.json must be a JSON object.")
-        self._values, self._prefix = values, prefix
-
-    def __getitem__(self, key: str) -> Any:
-        return self._values[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+        super().__init__(values)
+        self._prefix = prefix
 
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key) or {}, f"{self._prefix}{key}.")
 
     def spelling(self, key: str, older_key: str) -> str:
         """Which of a setting's two names this file uses."""
-        return older_key if older_key in self._values else key
+        return older_key if older_key in self else key
 
     def size(self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int | None = None) -> int:
         return integer(self.name(key), self.get(key, default), minimum, maximum)

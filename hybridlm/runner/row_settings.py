@@ -65,23 +65,15 @@ class Sampling:
     prompt_token_ids: list[int]
 
     @property
-    def params(self) -> SamplingParams:
-        return self.rules.params
-
-    @property
-    def num_prompt_tokens(self) -> int:
-        return len(self.prompt_token_ids)
-
-    @property
     def adjusted(self) -> bool:
-        params = self.params
+        params = self.rules.params
         penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         return bool(penalized or params.logit_bias or params.min_tokens or params.allowed_token_ids)
 
     def tables(self, tokens: list[int]) -> tuple[Any, Any]:
         """The row's token facts and biases, given the prompt and the output so far."""
         facts, biases = self.rules.tables()
-        np.add.at(facts, np.array(tokens[self.num_prompt_tokens :], np.int64), 1)
+        np.add.at(facts, np.array(tokens[len(self.prompt_token_ids) :], np.int64), 1)
         facts[self.prompt_token_ids] |= IN_PROMPT
         return facts, biases
 
@@ -94,7 +86,7 @@ class RowSettings:
         self._words = self._table.view(np.int32).reshape(-1, NUM_WORDS)
 
     def set(self, row: int, sampling: Sampling) -> None:
-        params = sampling.params
+        params = sampling.rules.params
         greedy = params.temperature < _GREEDY_BELOW
         constrained = params.structured_outputs is not None  # its mask then decides where it may end
         self._table[row] = (
@@ -109,7 +101,7 @@ class RowSettings:
             min(max(params.repetition_penalty, _SMALLEST), _LARGEST),
             params.presence_penalty,
             params.frequency_penalty,
-            0 if constrained else min(sampling.num_prompt_tokens + params.min_tokens, 2**31 - 1),
+            0 if constrained else min(len(sampling.prompt_token_ids) + params.min_tokens, 2**31 - 1),
             bool(params.logprobs),
             constrained,
         )

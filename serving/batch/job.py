@@ -17,7 +17,6 @@ from serving.batch.feeder import Feeder, Task
 from serving.batch.input import BadLine, InputFile, open_input, read_entry
 from serving.batch.ledger import Ledger, Place, open_ledger, prefix_key
 from serving.batch.output import OutputFile, Stamp, answer_row, error_row, open_output, request_id
-from serving.openai.body import Reading
 from serving.openai.requests import RequestBuilder
 from serving.openai.responses import ResponseWriter
 
@@ -148,7 +147,7 @@ class _Run:
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
                     write(error_row(self._stamp, number, custom_id, error))
                 else:
-                    yield Task(number, custom_id, Reading.of(body), list(map(GrowingOutput, requests)))
+                    yield Task(number, custom_id, body.reading, list(map(GrowingOutput, requests)))
 
     def _row(self, task: Task) -> dict[str, Any]:
         results = [each.output() for each in task.outputs]

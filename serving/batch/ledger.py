@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from serving.openai.body import Body, Chat
+from serving.openai.body import Body
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -85,12 +85,12 @@ def prefix_key(body: Body, marker: str | None) -> bytes:
     It follows the order in which a prompt is rendered, without the cost of rendering it or of decoding an image. Sorted
     text is a depth-first walk of the prompts' tree.
     """
-    if isinstance(body, Chat):
-        head = [body.options.get("cache_salt"), body.options.get("chat_template"), body.tools]
-        messages = body.messages if isinstance(body.messages, list) else []
+    prompt = body.prompts[0]
+    if body.reading.is_chat:
+        head = [body.chat_options.get("cache_salt"), body.chat_options.get("chat_template"), body.reading.tools]
+        messages = prompt if isinstance(prompt, list) else []
         pieces = [_digest(head), *(piece for message in messages for piece in _message(message))]
     else:
-        prompt = body.prompts[0]
         pieces = [_digest(prompt["cache_salt"]), str(prompt.get("prompt") or prompt.get("prompt_token_ids"))]
     text = "".join(pieces)
     return (text.replace(marker, "") if marker else text)[:_MAX_KEY].encode(errors="surrogatepass")

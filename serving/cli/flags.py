@@ -1,6 +1,5 @@
 """Command-line flags for the engine's options and for sampling."""
 
-import json
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Collection, Mapping
 from dataclasses import fields
@@ -38,16 +37,6 @@ def add_engine_flags(parser: ArgumentParser, only: Collection[str] | None = None
 def engine_options(arguments: Namespace) -> dict[str, Any]:
     """The options that were given, as keywords of `LLM`."""
     return {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
-
-
-def as_flags(options: dict[str, Any]) -> list[str]:
-    """The flags that `engine_options` would read these options from."""
-    return [
-        _flag(name if value else f"no_{name}")
-        if isinstance(value, bool)
-        else f"{_flag(name)}={value if isinstance(value, str) else json.dumps(value)}"
-        for name, value in options.items()
-    ]
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:

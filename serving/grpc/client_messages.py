@@ -25,6 +25,9 @@ from serving.proto import hybridlm_pb2 as pb
 _FINISH_REASONS = (None, "stop", "length", "abort", "error")
 _TEXT_FIELDS = ("role", "reasoning_content", "tool_call_id", "name")
 _MAX_UINT32 = 2**32 - 1
+_MAX_INTEGER = 2**31 - 1
+# Shorter settings go with each request, which a server of the first release understands too.
+_MIN_SHARED_BYTES = 1024
 
 
 class SharedImages:
@@ -168,10 +171,6 @@ def _json(name: str, value: object) -> str:
         raise ValueError(f"{name} must be JSON: {error}") from None
 
 
-# Shorter settings go with each request, which a server of the first release understands too.
-_MIN_SHARED_BYTES = 1024
-
-
 class Group:
     """The message of one generating call, in which long settings are sent once, however many prompts have them."""
 
@@ -207,20 +206,13 @@ class Group:
         return group
 
     def _serialized(self, params: SamplingParams) -> bytes:
+        """Every setting for which a model may have a default is set, so the server applies exactly these values."""
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
         if id(params) not in self._seen:
-            self._seen[id(params)] = params, sampling_message(params).SerializeToString(deterministic=True)
+            message = settings_message(vars(params.clone()))
+            self._seen[id(params)] = params, message.SerializeToString(deterministic=True)
         return self._seen[id(params)][1]
-
-
-_MAX_INTEGER = 2**31 - 1
-
-
-def sampling_message(params: SamplingParams) -> pb.SamplingParams:
-    """Every setting for which a model may have a default is set, so the server applies exactly these values."""
-    if not isinstance(params, SamplingParams):
-        raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-    checked = params.clone()
-    return settings_message({name: getattr(checked, name) for name in SamplingParams.__dataclass_fields__})
 
 
 def settings_message(keywords: Mapping[str, Any]) -> pb.SamplingParams:

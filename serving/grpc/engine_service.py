@@ -54,7 +54,7 @@ class EngineService(EngineServicer):
         room = max(1, math.ceil(count / _CANDIDATES_PER_SEQUENCE))
         slow = has_images(request) or count > _FEW_CANDIDATES
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow, room=room) as call:
-            (end,) = [delta.finish_reason async for update in call.updates() for delta in update.deltas]
+            end = (await call.read())[0].deltas[0].finish_reason
             if end == "abort":
                 raise Refusal(StatusCode.ABORTED, "The request was aborted before its candidates were scored.")
             if end == "error":

@@ -6,13 +6,16 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from hybridlm import CompletionOutput, Logprob
-from hybridlm.engine import Chat, Tokenizer
+from hybridlm.engine import Tokenizer, read_chat
 
 _LAST_START_TAG = re.compile(r"<(\w+)>\s*\Z")
 _LAST_END_TAG = re.compile(r"</(\w+)>\s*\Z")
+_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+# Jinja drops the line break after a comment, so no prompt changes.
+_THINKING_IS_OFF = "{# set thinking = false #}\n"
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,8 @@ class OpenThought:
 
 def render_question(tokenizer: Tokenizer, *, add_generation_prompt: bool = True, **variables: bool) -> str:
     """The prompt for a chat of one message. Raises ValueError if there is no template, or it fails."""
-    chat = Chat(
-        messages=[{"role": "user", "content": "Hello"}],
-        tools=None,
-        template=tokenizer.get_chat_template(),
-        variables=variables,
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=False,
-    )
-    return chat.render(tokenizer)
+    options: dict[str, Any] = {"add_generation_prompt": add_generation_prompt, "chat_template_kwargs": variables}
+    return read_chat(tokenizer, [{"role": "user", "content": "Hello"}], 0, **options).render(tokenizer)
 
 
 def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
@@ -74,11 +70,6 @@ def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
     history = render_question(tokenizer, add_generation_prompt=False, enable_thinking=enable_thinking)
     whole = render_question(tokenizer, enable_thinking=enable_thinking)
     return whole.removeprefix(history) if whole.startswith(history) else ""
-
-
-_FILES = ("*.jinja", "*config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt")
-# Jinja drops the line break after a comment, so no prompt changes.
-_THINKING_IS_OFF = "{# set thinking = false #}\n"
 
 
 def corrected_template(tokenizer: Tokenizer | None) -> str | None:

@@ -7,54 +7,38 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from hybridlm.engine import check_is_ours, integer, number
 
 _PORTS = ("port", "metrics_port", "http_port", "gateway_metrics_port")
 
 
-def add_server_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("server").add_argument
-    default = "; default: %(default)s"
-    add("--host", default="127.0.0.1", help="the address of every listener" + default)
-    add("--port", type=int, default=50051, help="for gRPC; 0 picks a free port" + default)
-    add("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics")
-    add("--served-model-name", metavar="NAME", help="the name that clients use; default: MODEL")
-    add("--api-key", metavar="KEY", help="a bearer token that calls must carry; default: $HYBRIDLM_API_KEY")
-    add("--ssl-certfile", type=Path, metavar="FILE", help="serve TLS with this PEM certificate chain")
-    add("--ssl-keyfile", type=Path, metavar="FILE", help="the certificate's PEM private key")
-    add("--prefix-cache-dir", type=Path, metavar="DIR", help="load the cache at the start, and save it at the end")
-    add("--max-num-queued-seqs", type=int, default=1024, metavar="N", help="open beyond max-num-seqs" + default)
-    add("--max-message-bytes", type=int, default=64 << 20, metavar="N", help="the largest request" + default)
-    add("--shutdown-timeout", type=float, default=20, metavar="SECONDS", help="for open calls to end" + default)
-    add("--stall-timeout", type=float, default=120, metavar="SECONDS", help="a longer step is unhealthy" + default)
-    add = parser.add_argument_group("gateway").add_argument
-    add("--http-port", type=int, metavar="PORT", help="serve OpenAI's API through the SMG gateway")
-    add("--gateway-metrics-port", type=int, default=0, metavar="PORT", help="default: a free port")
-    add("--reasoning-parser", default="qwen3", metavar="NAME", help="one of the gateway's" + default)
-    add("--tool-call-parser", default="qwen_xml", metavar="NAME", help="one of the gateway's" + default)
+def _flag(kind: type, metavar: str, help: str, default: object = None) -> Any:
+    help += "" if default is None or "default" in help else f"; default: {default}"
+    return field(metadata={"type": kind, "metavar": metavar, "help": help, "default": default})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)  # no repr, as it would show the API key
 class Settings:
-    host: str
-    """An IP address, since the gateway takes no name."""
-    port: int
-    metrics_port: int | None
-    served_model_name: str
-    api_key: str | None = field(repr=False)
-    ssl_certfile: Path | None
-    ssl_keyfile: Path | None
-    prefix_cache_dir: Path | None
-    max_num_queued_seqs: int
-    max_message_bytes: int
-    shutdown_timeout: float
-    stall_timeout: float
-    http_port: int | None
-    gateway_metrics_port: int
-    reasoning_parser: str
-    tool_call_parser: str
+    """`host` is an IP address here, since the gateway takes no name."""
+
+    host: str = _flag(str, "HOST", "the address of every listener", "127.0.0.1")
+    port: int = _flag(int, "PORT", "for gRPC; 0 picks a free port", 50051)
+    metrics_port: int | None = _flag(int, "PORT", "serve Prometheus metrics")
+    served_model_name: str = _flag(str, "NAME", "the name that clients use; default: MODEL")
+    api_key: str | None = _flag(str, "KEY", "a bearer token that calls must carry; default: $HYBRIDLM_API_KEY")
+    ssl_certfile: Path | None = _flag(Path, "FILE", "serve TLS with this PEM certificate chain")
+    ssl_keyfile: Path | None = _flag(Path, "FILE", "the certificate's PEM private key")
+    prefix_cache_dir: Path | None = _flag(Path, "DIR", "load the cache at the start, and save it at the end")
+    max_num_queued_seqs: int = _flag(int, "N", "open beyond max-num-seqs", 1024)
+    max_message_bytes: int = _flag(int, "N", "the largest request", 64 << 20)
+    shutdown_timeout: float = _flag(float, "SECONDS", "for open calls to end", 20)
+    stall_timeout: float = _flag(float, "SECONDS", "a longer step is unhealthy", 120)
+    http_port: int | None = _flag(int, "PORT", "serve OpenAI's API through the SMG gateway")
+    gateway_metrics_port: int = _flag(int, "PORT", "for the gateway's own metrics; default: a free port", 0)
+    reasoning_parser: str = _flag(str, "NAME", "one of the gateway's", "qwen3")
+    tool_call_parser: str = _flag(str, "NAME", "one of the gateway's", "qwen_xml")
 
     @classmethod
     def from_flags(cls, arguments: Namespace) -> Self:
@@ -126,6 +110,12 @@ class Settings:
             raise ValueError(f"Cannot use {folder} as --prefix-cache-dir: {error.strerror}.") from None
         if not os.access(folder, os.W_OK):
             raise ValueError(f"Cannot use {folder} as --prefix-cache-dir: it is not writable.")
+
+
+def add_server_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    for setting in fields(Settings):
+        group.add_argument("--" + setting.name.replace("_", "-"), **setting.metadata)
 
 
 def _resolve(host: str) -> str:

@@ -1,9 +1,8 @@
 """The body of a chat or a completions request, checked as far as that needs no model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from hybridlm import SamplingParams, StructuredOutputsParams
 from hybridlm.engine import MAX_COMPLETIONS, describe, integer, unsupported
@@ -60,44 +59,25 @@ _NEUTRAL: Mapping[str, object] = MappingProxyType(
 _CONSTRAINTS = ("json", "json_object", "regex", "choice")
 
 
-@dataclass(frozen=True)
-class Chat:
-    model: object
-    settings: dict[str, Any]
-    """The keywords of `SamplingParams` that the body sets. The defaults of the others depend on the model."""
-    messages: Any
-    options: dict[str, Any]
-    """Keywords of `RequestFactory.from_chat`."""
-    tools: list[dict[str, Any]]
-    """Those that the model may call."""
-    parallel_tool_calls: bool
-
-
-@dataclass(frozen=True)
-class Completions:
-    model: object
-    settings: dict[str, Any]
-    prompts: list[dict[str, Any]]
-
-
-type Body = Chat | Completions
-
-
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """How the answer is to be read. It outlives the body, whose text and images can be large."""
 
     is_chat: bool
     top_logprobs: int
     constrained: bool
     tools: list[dict[str, Any]]
+    """Those that the model may call."""
     parallel_tool_calls: bool
 
-    @classmethod
-    def of(cls, body: Body) -> Self:
-        tools, parallel = (body.tools, body.parallel_tool_calls) if isinstance(body, Chat) else ([], False)
-        constrained = "structured_outputs" in body.settings
-        return cls(isinstance(body, Chat), body.settings.get("logprobs", 0), constrained, tools, parallel)
+
+class Body(NamedTuple):
+    model: object
+    settings: dict[str, Any]
+    """The keywords of `SamplingParams` that the body sets. The defaults of the others depend on the model."""
+    prompts: list[Any]
+    """A chat has one: its messages."""
+    chat_options: dict[str, Any]
+    reading: Reading
 
 
 def read_body(fields: Mapping[str, Any], *, is_chat: bool) -> Body:
@@ -118,14 +98,12 @@ def read_body(fields: Mapping[str, Any], *, is_chat: bool) -> Body:
     # With no limit of tokens where the body has none, as the model's default may leave room for `min_tokens`.
     keywords: dict[str, Any] = {"max_tokens": None, **settings}
     params = SamplingParams(**keywords)
-    if not is_chat:
-        return Completions(fields.get("model"), settings, _prompts(fields, params.n))
-    tools = _tools(fields)
-    if tools and params.structured_outputs is not None:
+    tools, constrained = _tools(fields), params.structured_outputs is not None
+    if tools and constrained:
         raise ValueError("tools cannot be called under response_format or structured_outputs. Leave one of them out.")
-    options = {name: fields[name] for name in _TEMPLATE if name in fields}
-    parallel = fields.get("parallel_tool_calls", True)
-    return Chat(fields.get("model"), settings, fields["messages"], options, tools, parallel)
+    reading = Reading(is_chat, params.logprobs or 0, constrained, tools, fields.get("parallel_tool_calls", True))
+    prompts = [fields["messages"]] if is_chat else _prompts(fields, params.n)
+    return Body(fields.get("model"), settings, prompts, {k: fields[k] for k in _TEMPLATE if k in fields}, reading)
 
 
 def _chat_settings(fields: dict[str, Any]) -> dict[str, Any]:

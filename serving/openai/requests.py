@@ -1,13 +1,14 @@
 """Turns a body into the engine's requests."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hybridlm import SamplingParams
 from hybridlm.engine import Request, RequestFactory
-from serving.openai.body import Body, Chat
+from serving.openai.body import Body
 
 MAX_PROMPT_LOGPROBS = 8_000_000
 """In one row, which is put together in memory. A prompt of 262,144 tokens fits, with 20 alternatives to each."""
@@ -22,17 +23,14 @@ class RequestBuilder:
 
     def build(self, body: Body, custom_id: str) -> list[Request]:
         params = self._params(body)
-        if isinstance(body, Chat):
-            params = replace(params, seed=self._seed(params, custom_id, 0))
-            requests = [
-                self.factory.from_chat(body.messages, params, custom_id, tools=body.tools or None, **body.options)
-            ]
-        else:
-            requests = [
-                self.factory.from_prompt(prompt, params, custom_id, seed=self._seed(params, custom_id, index))
-                for index, prompt in enumerate(body.prompts)
-            ]
-        count = sum(map(num_prompt_logprobs, requests)) * (1 if isinstance(body, Chat) else params.n)
+        build: Callable[..., Request] = self.factory.from_prompt
+        if body.reading.is_chat:
+            build = partial(self.factory.from_chat, tools=body.reading.tools or None, **body.chat_options)
+        requests = [
+            build(prompt, params, custom_id, seed=self._seed(params, custom_id, index))
+            for index, prompt in enumerate(body.prompts)
+        ]
+        count = sum(map(num_prompt_logprobs, requests)) * (1 if body.reading.is_chat else params.n)
         if count > MAX_PROMPT_LOGPROBS:
             raise ValueError(
                 f"Its row would hold {count:,} prompt log-probabilities, of at most {MAX_PROMPT_LOGPROBS:,}. "
@@ -41,7 +39,7 @@ class RequestBuilder:
         return requests
 
     def _params(self, body: Body) -> SamplingParams:
-        unlimited = {"max_tokens": None} if isinstance(body, Chat) else {}
+        unlimited = {"max_tokens": None} if body.reading.is_chat else {}
         settings: dict[str, Any] = {**unlimited, **self.sampling_defaults, **body.settings}
         if self.minus_one_is_a_seed and settings.get("seed") == -1:
             settings["seed"] %= 2**64

@@ -18,7 +18,7 @@ class ResponseWriter:
     def __init__(self, model: str, tokenizer: Tokenizer | None) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._logprobs = LogprobWriter(tokenizer)
+        self._byte_level = tokenizer if tokenizer is not None and is_byte_level(tokenizer) else None
 
     def body(self, request_id: str, reading: Reading, results: list[RequestOutput]) -> dict[str, Any]:
         """`results` has one item for each prompt of the line."""
@@ -30,7 +30,7 @@ class ResponseWriter:
                 if reading.is_chat:
                     choice |= self._chat_choice(f"{request_id}_{len(choices)}", reading, result, output)
                 else:
-                    logprobs = self._logprobs.for_completion(output, reading.top_logprobs)
+                    logprobs = self._completion_logprobs(output, reading.top_logprobs)
                     choice |= {"text": output.text, "logprobs": logprobs}
                 choices.append(choice | {"stop_reason": output.stop_reason} | of_prompt)
         prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
@@ -55,7 +55,7 @@ class ResponseWriter:
     ) -> dict[str, Any]:
         assert self._tokenizer is not None
         message: dict[str, Any] = {"role": "assistant", "content": output.text, "refusal": None}
-        choice = {"message": message, "logprobs": self._logprobs.for_chat(output, reading.top_logprobs)}
+        choice = {"message": message, "logprobs": self._chat_logprobs(output, reading.top_logprobs)}
         if reading.constrained:  # all of it is the answer, whatever tags it spells
             return choice
         thinking, text = split_thinking(output.text, end_of_prompt(self._tokenizer, result.prompt_token_ids))
@@ -75,16 +75,7 @@ class ResponseWriter:
         ]
         return choice | {"finish_reason": "tool_calls" if output.finish_reason == "stop" else output.finish_reason}
 
-
-def _prompt_logprobs(result: RequestOutput) -> dict[str, Any]:
-    return {} if result.prompt_logprobs is None else {"prompt_logprobs": for_prompt(result.prompt_logprobs)}
-
-
-class LogprobWriter:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._byte_level = tokenizer if tokenizer is not None and is_byte_level(tokenizer) else None
-
-    def for_chat(self, output: CompletionOutput, top: int) -> dict[str, Any] | None:
+    def _chat_logprobs(self, output: CompletionOutput, top: int) -> dict[str, Any] | None:
         if output.logprobs is None:
             return None
         content = [
@@ -93,7 +84,7 @@ class LogprobWriter:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, output: CompletionOutput, top: int) -> dict[str, Any] | None:
+    def _completion_logprobs(self, output: CompletionOutput, top: int) -> dict[str, Any] | None:
         """`top_logprobs` has the sampled token too."""
         if output.logprobs is None:
             return None
@@ -117,6 +108,10 @@ class LogprobWriter:
         except UnicodeDecodeError:  # part of a character
             text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         return {"token": text, "logprob": max(step[token].logprob, _FLOOR), "bytes": list(data)}
+
+
+def _prompt_logprobs(result: RequestOutput) -> dict[str, Any]:
+    return {} if result.prompt_logprobs is None else {"prompt_logprobs": for_prompt(result.prompt_logprobs)}
 
 
 def for_prompt(steps: Sequence[dict[int, Logprob] | None]) -> list[dict[str, Any] | None]:

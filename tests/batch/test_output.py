@@ -14,9 +14,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.common import as_flags
 from hybridlm.engine.startup import start
 from serving.batch.output import OutputFile
-from serving.cli.flags import as_flags
 from tests.batch.support import DATA, ROOT, SIZES, completion, sampled
 
 # Whose output it is

@@ -71,7 +71,7 @@ def test_every_field_reads_as_the_clean_lines_does(integer, number, boolean):
         ]
 
     clean = lines(int, lambda value: value, bool)
-    assert [type(body).__name__ for body in clean] == ["Chat", "Completions", "Completions"]
+    assert [body.reading.is_chat for body in clean] == [True, False, False]
     assert lines(integer, number, boolean) == clean
     assert clean[1].prompts[1]["prompt"] == "10"
 

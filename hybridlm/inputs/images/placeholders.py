@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from hybridlm.inputs.budget import Budget
 from hybridlm.inputs.images.photos import PhotoReader
-from hybridlm.inputs.images.prepared import ImageSpan, PendingImage
-from hybridlm.inputs.images.preprocessed import PreprocessedImage, open_preprocessed
+from hybridlm.inputs.images.prepared import ImageSpan, PendingImage, PreprocessedImage, open_preprocessed
 from hybridlm.inputs.images.settings import ImageSettings, NoImages
 
 

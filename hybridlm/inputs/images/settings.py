@@ -84,7 +84,6 @@ def read_settings(
     processor: Mapping[str, Any],
     overrides: Mapping[str, Any],
     patch: PatchShape,
-    *,
     token_id: int,
     video_token_id: int,
     max_per_prompt: int,
