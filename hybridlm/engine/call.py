@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 _MAX_JOINED_TOKENS = 1024  # keeps an update with log-probabilities under the 4 MiB that gRPC clients take by default
 _TOKEN_BYTES, _LOGPROB_BYTES = 400, 130  # at most what the Python objects take
-
-type Build = Callable[[RequestFactory, str], Request]
-"""Takes the request id. It runs on a tokenizing thread, and again on another if it is interrupted for being costly."""
 _SHORT_MESSAGE_BYTES = 32 << 10
 _MESSAGE_BYTES_PER_SECOND = 10e6
 # Enough for a screenshot or a usual schema, for a few phone photos or a huge schema, and for anything.
 _GRADED_SECONDS = (0.2, 2.5, math.inf)
+
+type Build = Callable[[RequestFactory, str], Request]
+"""Takes the request id. It runs on a tokenizing thread, and again on another if it is interrupted for being costly."""
 
 
 class Lane(NamedTuple):
@@ -38,7 +38,10 @@ class Lane(NamedTuple):
 
 
 class Lanes:
-    """Each lane has two threads or more, and a call uses one, so no single call can block a lane."""
+    """The threads that build requests. Work waits only behind work of about its own cost.
+
+    Each lane has two threads or more, and a call uses one, so no single call can block a lane.
+    """
 
     def __init__(self) -> None:
         many = min(8, max(2, (os.cpu_count() or 1) // 2))
