@@ -1,30 +1,30 @@
 """`AsyncLLM`, for programs that run on asyncio."""
 
 import asyncio
+import copy
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, Self, cast
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
 
-from hybridlm.engine.arguments import (
-    CHAT_KEYWORDS,
-    Conversation,
-    as_candidates,
-    as_request_ids,
-    chat_options,
-    refuse_arguments,
-)
-from hybridlm.engine.call import Build, Call, Submission
+from hybridlm.engine import arguments
+from hybridlm.engine.arguments import Conversation
+from hybridlm.engine.call import Call, Submission
 from hybridlm.engine.core import Engine
 from hybridlm.engine.deltas import GrowingOutput
+from hybridlm.engine.factory import RequestFactory
+from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
 from hybridlm.engine.thread import EngineStopped, EngineThread, Observer
 from hybridlm.inputs import Prompt, Tokenizer
 from hybridlm.options import Options
 from hybridlm.outputs import CandidateScore, RequestOutput, Stats
 from hybridlm.sampling_params import SamplingParams
+
+_FEW_CANDIDATES = 32
 
 
 class AsyncLLM:
@@ -54,15 +54,16 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         """Growing outputs for one prompt. Reading the iterator queues the request, and closing it aborts it."""
-        return self._outputs(lambda f, id_: f.from_prompt(prompt, params, id_), prompt, params, request_id)
+        return self._outputs(RequestFactory.from_prompt, _as_now(prompt), _as_now(params), request_id)
 
     def chat(
         self, messages: Conversation, params: SamplingParams | None = None, request_id: str | None = None, **given: Any
     ) -> AsyncGenerator[RequestOutput]:
         """Like `generate`, for one conversation. The keywords are those of `LLM.chat`."""
-        options = {name: given.pop(name) for name in CHAT_KEYWORDS if name in given}
-        refuse_arguments(given, ("messages", "params", "request_id", *CHAT_KEYWORDS))
-        return self._outputs(lambda f, id_: f.from_chat(messages, params, id_, **options), messages, params, request_id)
+        options = {name: given.pop(name) for name in arguments.CHAT_KEYWORDS if name in given}
+        arguments.refuse_arguments(given, ("messages", "params", "request_id", *arguments.CHAT_KEYWORDS))
+        build = partial(RequestFactory.from_chat, **options)
+        return self._outputs(build, _as_now(messages), _as_now(params), request_id)
 
     async def score(
         self,
@@ -74,11 +75,11 @@ class AsyncLLM:
         request_id: str | None = None,
     ) -> list[CandidateScore]:
         """As `LLM.score`. It raises RuntimeError if the request is aborted."""
-        options = chat_options(prompt, tools, chat_template_kwargs)
-        listed = list(as_candidates(candidates))  # the request may be built twice
+        options, prompt = arguments.chat_options(prompt, tools, chat_template_kwargs), _as_now(prompt)
+        listed = list(arguments.as_candidates(candidates))  # the request may be built twice
         submission = Submission(_id_or_new(request_id), lambda f, id_: f.score(prompt, listed, id_, **options))
         with self.thread.open([submission]) as call:
-            await call.submit(_text_length(prompt), slow_to_build=True, together=True)
+            await _submit(call, prompt, slow_to_build=len(listed) > _FEW_CANDIDATES)
             await call.read()
         if not call.requests:
             raise RuntimeError("The request was aborted before its candidates were scored.")
@@ -86,7 +87,7 @@ class AsyncLLM:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Returns once the requests hold nothing. Their readers get a last output. An unknown id does nothing."""
-        self.thread.abort_ids(as_request_ids(request_id))
+        self.thread.abort_ids(arguments.as_request_ids(request_id))
         with suppress(EngineStopped):
             await self._between_steps(lambda _: None)
 
@@ -118,13 +119,20 @@ class AsyncLLM:
         await asyncio.wrap_future(self.thread.between_steps(function))
 
     async def _outputs(
-        self, build: Build, prompt: object, params: SamplingParams | None, request_id: str | None
+        self, build: Callable[..., Request], prompt: object, params: SamplingParams | None, request_id: str | None
     ) -> AsyncGenerator[RequestOutput]:
         given = params if isinstance(params, SamplingParams) else SamplingParams()  # `build` refuses other types
-        submission = Submission(_id_or_new(request_id), build, given.n)
+        submission = Submission(
+            _id_or_new(request_id), lambda factory, id_: build(factory, prompt, params, id_), given.n
+        )
+
+        def drop_if_cancelled(task: asyncio.Task[Any]) -> None:
+            """A task that is cancelled between two reads does not close its iterator, and may keep it alive."""
+            if task.cancelled():
+                self.thread.drop(call)
+
         with self.thread.open([submission]) as call:
-            slow = not isinstance(prompt, str) or given.structured_outputs is not None
-            await call.submit(_text_length(prompt), slow_to_build=slow, together=True)
+            await _submit(call, prompt, slow_to_build=given.structured_outputs is not None)
             if not call.requests:  # aborted while it was being built
                 output = RequestOutput(submission.request_id, None, [], (await call.read())[0].deltas, True, 0)
             else:
@@ -137,29 +145,29 @@ class AsyncLLM:
                         ranks_prompt = False
                     if (output := growing.output()).finished:
                         break
-                    with _aborting_if_cancelled(call):
+                    reader: Any = asyncio.current_task()
+                    reader.add_done_callback(drop_if_cancelled)
+                    try:
                         yield output
+                    finally:
+                        reader.remove_done_callback(drop_if_cancelled)
         yield output  # outside the block, so that the id is free even if the reader stops here
 
 
-@contextmanager
-def _aborting_if_cancelled(call: Call) -> Iterator[None]:
-    """A task that is cancelled between two reads does not close its iterator, and its traceback may keep it alive."""
-
-    def abort(task: asyncio.Task[Any]) -> None:
-        if task.cancelled():
-            call.abort([0])
-
-    reader = cast(asyncio.Task[Any], asyncio.current_task())
-    reader.add_done_callback(abort)
-    try:
-        yield
-    finally:
-        reader.remove_done_callback(abort)
+async def _submit(call: Call, prompt: object, *, slow_to_build: bool) -> None:
+    """The prompt has not been checked yet. Whatever in it is not text may be an image."""
+    parts = [prompt.get("prompt"), prompt.get("multi_modal_data")] if isinstance(prompt, Mapping) else [prompt]
+    if isinstance(prompt, list | tuple):
+        parts = [message.get("content") for message in prompt if isinstance(message, Mapping)]
+    slow_to_build |= not all(isinstance(part, str | None) for part in parts)
+    await call.submit(
+        sum(len(part) for part in parts if isinstance(part, str)), slow_to_build=slow_to_build, together=True
+    )
 
 
-def _text_length(prompt: object) -> int:
-    return len(prompt) if isinstance(prompt, str) else 0
+def _as_now[T](argument: T) -> T:
+    """Another thread reads it later, and the caller may have changed its settings or added a message by then."""
+    return copy.copy(argument) if isinstance(argument, SamplingParams | dict | list) else argument
 
 
 def _id_or_new(request_id: str | None) -> str:

@@ -5,15 +5,8 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
-from hybridlm.engine.arguments import (
-    Conversation,
-    ParamsPerPrompt,
-    as_conversations,
-    as_prompts,
-    build_each,
-    chat_options,
-    refuse_arguments,
-)
+from hybridlm.engine import arguments
+from hybridlm.engine.arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.engine.blocking import Driver, Stepper
 from hybridlm.engine.startup import start
 from hybridlm.inputs import Prompt, Tokenizer
@@ -47,7 +40,7 @@ class LLM:
         **others: None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, computing each shared prefix once. Results come in the order of the prompts."""
-        refuse_arguments(others, _ARGUMENTS)
+        arguments.refuse_arguments(others, _ARGUMENTS)
         requests = build_each(as_prompts(prompts), sampling_params, self._factory.from_prompt)
         return self._driver.finish(requests, use_tqdm=use_tqdm)
 
@@ -66,7 +59,7 @@ class LLM:
         **others: None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
-        refuse_arguments(others, _ARGUMENTS)
+        arguments.refuse_arguments(others, _ARGUMENTS)
         build = partial(
             self._factory.from_chat,
             tools=tools,
@@ -87,7 +80,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput]:
         """Growing outputs for a prompt or a conversation. Reading the iterator runs it, and closing aborts it."""
-        if options := chat_options(prompt, tools, chat_template_kwargs):
+        if options := arguments.chat_options(prompt, tools, chat_template_kwargs):
             return self._driver.stream(self._factory.from_chat(prompt, sampling_params, **options))
         return self._driver.stream(self._factory.from_prompt(cast(Prompt, prompt), sampling_params))
 
@@ -103,7 +96,7 @@ class LLM:
 
         A candidate is token ids, or text that is tokenized by itself: give it its leading space.
         """
-        request = self._factory.score(prompt, candidates, **chat_options(prompt, tools, chat_template_kwargs))
+        request = self._factory.score(prompt, candidates, **arguments.chat_options(prompt, tools, chat_template_kwargs))
         self._driver.finish([request], use_tqdm=False)
         return request.scores()
 

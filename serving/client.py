@@ -8,15 +8,7 @@ import grpc
 from tqdm.auto import tqdm
 
 from hybridlm import CandidateScore, Logprob, RequestOutput, SamplingParams, Stats
-from hybridlm.engine import (
-    Completions,
-    Conversation,
-    ParamsPerPrompt,
-    Prompt,
-    as_conversations,
-    as_prompts,
-    build_each,
-)
+from hybridlm.engine import Completions, Conversation, ParamsPerPrompt, Prompt, as_conversations, as_prompts, build_each
 from serving.grpc.client_messages import (
     Group,
     SharedImages,

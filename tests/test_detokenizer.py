@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybridlm.engine.deltas import Deltas
 from hybridlm.engine.detokenizer import Detokenizer, Vocabulary, token_text
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.model_info import ModelInfo
@@ -190,7 +191,7 @@ def test_a_vocabulary_with_word_starts_and_byte_fallback():
     detokenizer = Reader(Vocabulary(tokenizer), stop=(), skip_special_tokens=True)
     feed(detokenizer, ids)
     detokenizer.finish()
-    assert detokenizer.text == tokenizer.decode(ids, skip_special_tokens=True)
+    assert detokenizer.text == " " + tokenizer.decode(ids, skip_special_tokens=True)  # an answer follows other text
 
 
 def test_a_long_run_of_fallback_bytes_is_decoded_a_few_tokens_at_a_time(monkeypatch):
@@ -210,4 +211,6 @@ def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
     model = ModelInfo(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
     request = RequestFactory(model, None, 0, find_boundary=False).from_prompt("a", None)
     request.sequences[0].tokens = [*request.prompt.token_ids, 5, 5]
-    assert request.take_delta(request.sequences[0], len(request.sequences[0].tokens), 0.0, None).text == " a a"
+    (deltas := Deltas()).note_end(request.sequences[0], request, "length")
+    (delta,) = deltas
+    assert delta.text == " a a"

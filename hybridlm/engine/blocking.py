@@ -29,14 +29,17 @@ class Driver:
 
     def step(self) -> None:
         with self.engine.paused(), deferred_interrupt():  # a delta that is lost here is lost for good
-            for delta in self.engine.step():
-                request = delta.request
-                output, changed = self._open[request]
-                output.add(delta)
+            # The outputs grow in place, which spares an object for each delta.
+            deltas = self.engine.step()
+            for sequence, request, length, total in deltas.rows():
+                (output, changed), reason = self._open[request], deltas.ends.get(sequence)
+                request.grow(output.so_far[sequence.index], sequence, length, total, reason)
+                if reason:
+                    output.num_unfinished -= 1
+                    if not output.num_unfinished:
+                        del self._open[request]
                 if request.streams or not output.num_unfinished:
                     changed[output] = None
-                if not output.num_unfinished:
-                    del self._open[request]
 
     def finish(self, requests: Sequence[Request], *, use_tqdm: bool) -> list[RequestOutput]:
         """If this is interrupted, the requests are aborted."""
@@ -96,15 +99,16 @@ class Stepper:
         """Start one forward pass, and return the requests that the pass before it advanced, each whole so far."""
         self._driver.step()
         with self._engine.paused():
-            # An aborted request is left out if its id is in use again.
-            owner = self._open.get
-            outputs = [due.output() for due in self._due if owner(due.request.request_id, due.request) is due.request]
-            for output in outputs:
-                if output.finished:
-                    self._open.pop(output.request_id, None)
+            outputs = [due.output() for due in self._due if due.num_unfinished or self._close(due.request)]
             self._due.clear()
         return outputs
 
     def has_unfinished_requests(self) -> bool:
         """Whether a request that was added here, and not aborted, has yet to come out of `step` as finished."""
         return bool(self._open)
+
+    def _close(self, request: Request) -> bool:
+        """False for one that was aborted, if its id is in use again."""
+        if is_latest := self._open.get(request.request_id, request) is request:
+            self._open.pop(request.request_id, None)
+        return is_latest

@@ -27,9 +27,6 @@ _MESSAGE_BYTES_PER_SECOND = 10e6
 # Enough for a screenshot or a usual schema, for a few phone photos or a huge schema, and for anything.
 _GRADED_SECONDS = (0.2, 2.5, math.inf)
 
-type Build = Callable[[RequestFactory, str], Request]
-"""Takes the request id. It runs on a tokenizing thread, and again on another if it is interrupted for being costly."""
-
 
 class Lane(NamedTuple):
     threads: ThreadPoolExecutor
@@ -64,7 +61,8 @@ class Lanes:
 
 class Submission(NamedTuple):
     request_id: str
-    build: Build
+    build: Callable[[RequestFactory, str], Request]
+    """Takes the request id. It runs in a lane, and again in a slower one if it is interrupted for being costly."""
     num_completions: int = 1
 
 

@@ -11,10 +11,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from hybridlm.cache import PrefixCache
 from hybridlm.engine.constraints.matching import ConstraintError
-from hybridlm.engine.deltas import Deltas, Progress
+from hybridlm.engine.deltas import Deltas
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.interrupts import deferred_interrupt
 from hybridlm.engine.request import Request
@@ -51,9 +52,11 @@ class Engine:
         self._constrained: set[Sequence] = set()
         self._abandoned: list[Request] = []
         self._in_flight: _Pass | None = None
-        self._progress: Progress = {}  # what the next step to return will report
+        self._deltas = Deltas()  # what the next step to return will report
         self._lock = threading.RLock()
         self._busy = 0  # how many changes and pauses this thread is inside
+        # One integer object for each id. Answers then take less memory, and copy faster in the processor's cache.
+        self._token_objects = np.arange(self.model.vocab_size).astype(object)
         self._cached_tokens = 0
         self._generated_tokens = 0
 
@@ -61,7 +64,7 @@ class Engine:
     def idle(self) -> bool:
         """Whether `step` has nothing to do or to report."""
         with self._lock:
-            return not (self._open or self._in_flight or self._progress)
+            return not (self._open or self._in_flight or self._deltas.requests)
 
     def submit(self, requests: Iterable[Request], *, stream: bool = False) -> None:
         """Queue requests of `factory`. Those submitted between the same two steps share their prefixes.
@@ -72,7 +75,7 @@ class Engine:
             for request in requests:
                 request.streams = stream
                 if not request.sequences:  # it has no candidates to score
-                    self._progress[request] = request, 0, 0.0, "stop"
+                    self._deltas.note_end(Sequence([], 0, np.empty(0, bool)), request, "stop")
                 self._constrained.update(request.constraints)
                 for sequence in request.sequences:
                     self._open[sequence] = request
@@ -107,7 +110,7 @@ class Engine:
             wait = self.runner.sample(plan, result, masks) if plan.sampled else partial(jax.block_until_ready, result)
             self._in_flight = _Pass(plan.sampled, wait, plan.scored, scores) if plan else None
             self._take_in(previous)
-            deltas, self._progress = Deltas(self._progress), {}
+            deltas, self._deltas = self._deltas, Deltas()
         return deltas
 
     def stats(self) -> Stats:
@@ -196,35 +199,45 @@ class Engine:
             self._fail(sequence, "its logits are not finite")
 
     def _take_samples(self, seats: list[Seat], samples: Any) -> dict[Seat, None]:
-        """Returns the seats whose logits were not finite. This loop is most of the host's work for a token.
+        """Returns the seats whose logits were not finite.
 
         A seat that is listed several times gets several tokens, in order. Those after its end or a fault are dropped.
         """
-        requests, progress, accept = self._open, self._progress, self.scheduler.accept
-        broken: dict[Seat, None] = {}
-        columns = (column.tolist() for column in samples[:3])
-        for index, seat, token, finite, logprob in zip(count(), seats, *columns, strict=False):
+        requests, deltas, broken = self._open, self._deltas, dict[Seat, None]()
+        tokens = self._token_objects.take(samples.tokens, mode="clip").tolist()
+        all_finite = bool(samples.finite[: len(seats)].all())
+        for index, seat, token, logprob in zip(count(), seats, tokens, samples.logprobs.tolist()):
             sequence = seat.sequence
-            if sequence.seat is not seat or (broken and seat in broken):
+            if sequence.seat is not seat:
                 continue
-            if not finite or (sequence.queries and not self.scheduler.accept_scores(seat)):
+            request, length = requests[sequence], len(sequence.tokens) + 1
+            quiet = length < sequence.quiet_below and token not in request.end_token_ids
+            if quiet and all_finite and sequence.leaf.verified:
+                sequence.tokens.append(token)  # nearly every token needs no more than this
+            elif seat in broken or not self._accept(request, seat, token, samples, index):
                 broken[seat] = None
                 continue
-            accept(seat, token)
             self._generated_tokens += 1
-            request, length = requests[sequence], len(sequence.tokens)
             sequence.cumulative_logprob = total = sequence.cumulative_logprob + logprob
-            if sequence.logprobs is not None:
-                top = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
-                sequence.logprobs.append(request.ranking(token, logprob, int(samples.ranks[index]), top))
             if request.streams:
-                progress[sequence] = request, length, total, None
-            if length >= sequence.quiet_below or token in request.end_token_ids:
-                if length == len(sequence.computed) + 1:
-                    self._cached_tokens += request.count_cached_tokens()
-                if reason := request.reason_to_end(sequence):
-                    self._retire(sequence, reason)
+                deltas.requests[sequence], deltas.lengths[sequence], deltas.totals[sequence] = request, length, total
+            if not quiet and (reason := request.reason_to_end(sequence)):
+                self._retire(sequence, reason)
         return broken
+
+    def _accept(self, request: Request, seat: Seat, token: int, samples: Any, index: int) -> bool:
+        """False if the sample, or a score of the prompt, is not finite."""
+        sequence = seat.sequence
+        if not samples.finite[index] or (sequence.queries and not self.scheduler.accept_scores(seat)):
+            return False
+        self.scheduler.accept(seat, token)
+        if sequence.logprobs is not None:
+            top = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
+            logprob, rank = samples.logprobs.item(index), samples.ranks.item(index)
+            sequence.logprobs.append(request.ranking(token, logprob, rank, top))
+        if len(sequence.tokens) == len(sequence.computed) + 1:
+            self._cached_tokens += request.count_cached_tokens()
+        return True
 
     def _take_scores(self, seats: list[Seat]) -> dict[Seat, None]:
         """Returns the seats that have reached their end with a query unanswered."""
@@ -259,9 +272,9 @@ class Engine:
         if request.has_results:  # a preemption may have had more of the prompt computed
             self._cached_tokens += request.count_cached_tokens()
         if sequence.draws:
-            self._progress[sequence] = request, len(sequence.tokens), sequence.cumulative_logprob, reason
+            self._deltas.note_end(sequence, request, reason)
         elif not request.num_unfinished:
-            self._progress[request] = request, 0, 0.0, request.end_of_scoring()
+            self._deltas.note_end(sequence, request, request.end_of_scoring())
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")

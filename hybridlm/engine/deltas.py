@@ -1,19 +1,12 @@
 """What a step returns, and how its callers put that together again."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
+from hybridlm.engine.request import Request
 from hybridlm.outputs import CompletionOutput, FinishReason, RequestOutput
-
-if TYPE_CHECKING:
-    from hybridlm.engine.request import Request
-
-type Progress = dict[Any, tuple[Request, int, float, FinishReason | None]]
-"""By sequence: its request, length, cumulative log-probability and end. A request that scores is its own key.
-
-These are totals, so the progress of a later step replaces that of an earlier one.
-"""
+from hybridlm.scheduler import Sequence
 
 
 @dataclass(slots=True)
@@ -23,21 +16,40 @@ class Delta(CompletionOutput):
     The completion's last delta has a `finish_reason`. A request that scores candidates has one delta, without tokens.
     """
 
-    request: "Request"
+    request: Request
 
 
-@dataclass(slots=True)
 class Deltas:
-    """Each delta is made as it is read, so the reader's thread does that work, even while the engine goes on.
+    """How far sequences have come. The reader's thread makes the deltas of that, even while the engine goes on.
 
-    Read them once, and before those of a later step.
+    Read them once, and before those of a later step. They are kept by column, as an object for each sequence would
+    have the garbage collector run on the engine's thread at every step.
     """
 
-    progress: Progress
+    def __init__(self) -> None:
+        self.requests: dict[Sequence, Request] = {}
+        self.lengths: dict[Sequence, int] = {}  # these three are set together, so they have one order
+        self.totals: dict[Sequence, float] = {}
+        self.ends: dict[Sequence, FinishReason] = {}
+
+    def note_end(self, sequence: Sequence, request: Request, reason: FinishReason) -> None:
+        self.requests[sequence], self.lengths[sequence] = request, len(sequence.tokens)
+        self.totals[sequence], self.ends[sequence] = sequence.cumulative_logprob, reason
+
+    def update(self, later: Self, only: Container[Request] | None) -> None:
+        """The numbers are totals, so later ones replace earlier ones."""
+        for ours, new in zip(vars(self).values(), vars(later).values(), strict=True):
+            ours |= new if only is None else {key: new[key] for key in new if later.requests[key] in only}
+
+    def rows(self) -> Iterator[tuple[Sequence, Request, int, float]]:
+        return zip(self.requests, self.requests.values(), self.lengths.values(), self.totals.values(), strict=True)
 
     def __iter__(self) -> Iterator[Delta]:
-        for sequence, (request, length, total, reason) in self.progress.items():
-            yield request.take_delta(sequence, length, total, reason)
+        for sequence, request, length, total in self.rows():
+            logprobs: Any = None if request.params.logprobs is None else []
+            delta = Delta(sequence.index, "", [], 0.0, logprobs, None, None, request)
+            request.grow(delta, sequence, length, total, self.ends.get(sequence))
+            yield delta
 
 
 class Completions:
@@ -54,29 +66,26 @@ class Completions:
 
     def copies(self) -> list[CompletionOutput]:
         """Later deltas do not change what is returned."""
-        return [
-            CompletionOutput(
-                each.index,
-                each.text,
-                each.token_ids.copy(),
-                each.cumulative_logprob,
-                None if each.logprobs is None else each.logprobs.copy(),
-                each.finish_reason,
-                each.stop_reason,
-            )
-            for each in self.so_far
-        ]
+        copies = []
+        for it in self.so_far:
+            token_ids, logprobs = it.token_ids.copy(), None if it.logprobs is None else it.logprobs.copy()
+            total, end = it.cumulative_logprob, it.finish_reason
+            copies.append(CompletionOutput(it.index, it.text, token_ids, total, logprobs, end, it.stop_reason))
+        return copies
 
 
 class GrowingOutput(Completions):
-    def __init__(self, request: "Request") -> None:
+    def __init__(self, request: Request) -> None:
         super().__init__(request.params.n, with_logprobs=request.params.logprobs is not None)
         self.request = request
 
     def output(self) -> RequestOutput:
-        request, finished = self.request, not self.num_unfinished
-        ids, cached, ranked = request.prompt.token_ids, request.num_cached_tokens, request.prompt_logprobs()
-        return RequestOutput(request.request_id, request.text, ids, self.copies(), finished, cached, ranked)
+        request = self.request
+        ranked = None if request.params.prompt_logprobs is None else request.prompt_logprobs()
+        ids, cached = request.prompt.token_ids, request.num_cached_tokens
+        return RequestOutput(
+            request.request_id, request.text, ids, self.copies(), not self.num_unfinished, cached, ranked
+        )
 
 
 def extend(head: CompletionOutput, delta: CompletionOutput) -> None:

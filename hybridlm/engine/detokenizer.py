@@ -28,7 +28,7 @@ def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """As it reads after other text."""
     if is_byte_level(tokenizer):
         return str(tokenizer.decode([token_id]))
-    decoder = _WindowDecoder(tokenizer, after_text=True)
+    decoder = _WindowDecoder(tokenizer)
     return decoder.feed(token_id) or decoder.flush()
 
 
@@ -45,16 +45,10 @@ class Detokenizer:
         stop: Sequence[str],
         skip_special_tokens: bool,
         include_stop_str_in_output: bool = False,
-        after_text: bool = False,
     ) -> None:
-        """`after_text` keeps a leading space, which SentencePiece's decoders drop from the start of a text."""
         self._special = vocabulary.special
         self._skipped = vocabulary.special if skip_special_tokens else {}
-        self._decoder = (
-            _ByteDecoder(vocabulary)
-            if vocabulary.is_byte_level
-            else _WindowDecoder(vocabulary.tokenizer, after_text=after_text)
-        )
+        self._decoder = _ByteDecoder(vocabulary) if vocabulary.is_byte_level else _WindowDecoder(vocabulary.tokenizer)
         self._stop = tuple(string for string in stop if string)
         self._patterns = self._stop
         """What is searched for: the stop strings, and after them the same again with stand-ins, once there are any."""
@@ -154,10 +148,10 @@ class _ByteDecoder:
 class _WindowDecoder:
     """For other vocabularies, where a token's text depends on the token before it, as a leading space does."""
 
-    def __init__(self, tokenizer: Tokenizer, *, after_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._join = tokenizer.convert_tokens_to_string
-        self._context = ["a"] if after_text else []  # any word will do
+        self._context = ["a"]  # any word keeps a leading space, which SentencePiece drops from the start of a text
         self._pending: list[str] = []
 
     def feed(self, token_id: int) -> str:

@@ -33,7 +33,7 @@ class RequestFactory:
             allow_image_paths=allow_image_paths,
         )
         self._grammars = GrammarCompiler(model.tokenizer, model.vocab_size, model.eos_token_ids)
-        # By the id of the caller's `SamplingParams`, so that the requests which are given one object share its lists.
+        # By the id of a list in the caller's settings, so that requests with that object or its copies share the lists.
         self._rules: WeakValueDictionary[int, TokenRules] = WeakValueDictionary()
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
@@ -95,8 +95,8 @@ class RequestFactory:
             return self._check(SamplingParams(**self.model.sampling_defaults))
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, got a {type(params).__name__}.")
-        if (rules := self._rules.get(id(params))) is None or not _equal(rules.params, params):
-            rules = self._rules[id(params)] = self._check(params.clone())
+        if (rules := self._rules.get(key := id(params.stop_token_ids))) is None or not _equal(rules.params, params):
+            rules = self._rules[key] = self._check(params.clone())
         return rules
 
     def _check(self, params: SamplingParams) -> TokenRules:

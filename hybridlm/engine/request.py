@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridlm.engine.constraints.matching import Constraint, ConstraintError, Grammar
-from hybridlm.engine.deltas import Delta
 from hybridlm.engine.detokenizer import Detokenizer
 from hybridlm.engine.model_info import ModelInfo
 from hybridlm.engine.scoring import CandidateTrie, PromptScores
 from hybridlm.inputs import TokenizedPrompt
-from hybridlm.outputs import CandidateScore, FinishReason, Logprob, ranked_entry
+from hybridlm.outputs import CandidateScore, CompletionOutput, FinishReason, Logprob, ranked_entry
 from hybridlm.runner.row_settings import Sampling, TokenRules
 from hybridlm.scheduler import Sequence
 from hybridlm.scheduler.image_layout import cache_keys
@@ -107,11 +106,11 @@ class Request:
         """Look at the token that was just added to the sequence."""
         params, tokens, constraint = self.params, sequence.tokens, self.constraints.get(sequence)
         token = tokens[-1]
-        if constraint is None and not params.stop:
+        if constraint is None and not params.stop and params.logprobs is None:
             sequence.quiet_below = sequence.max_length
         is_end_token = token in self.end_token_ids if constraint is None else constraint.ends_with(token)
         sequence.hides_last_token = is_end_token and not (params.include_stop_str_in_output and constraint is None)
-        if params.stop and (detokenizer := self._detokenizer(sequence)):  # other text is made by `take_delta`
+        if params.stop and (detokenizer := self._detokenizer(sequence)):  # other text is made by `grow`
             may_stop = len(tokens) - len(self._computed) > params.min_tokens
             sequence.stop_reason = detokenizer.append(token, may_stop=may_stop, shown=not sequence.hides_last_token)
         if is_end_token and token in self._rules.stop_token_ids:
@@ -120,26 +119,28 @@ class Request:
             return "stop"
         return "length" if len(tokens) >= sequence.max_length else None
 
-    def take_delta(self, sequence: Sequence, length: int, total: float, reason: FinishReason | None) -> Delta:
-        """What a completion had gained by `length`. The engine may be appending to it on another thread."""
+    def grow(
+        self, output: CompletionOutput, sequence: Sequence, length: int, total: float, reason: FinishReason | None
+    ) -> None:
+        """Add what a completion had gained by `length`. The engine may be appending to it on another thread."""
+        output.cumulative_logprob, output.finish_reason = total, reason
         if self.candidates is not None:
-            return Delta(0, "", [], 0.0, None, reason, None, self)
+            return
         token_ids = sequence.tokens[sequence.reported_length : length]
         sequence.reported_length = length
-        text, logprobs, stop_reason = "", None, None
-        if sequence.logprobs is not None:
-            logprobs = sequence.logprobs[: len(token_ids)]
+        output.token_ids += token_ids
+        if sequence.logprobs is not None and output.logprobs is not None:
+            output.logprobs += sequence.logprobs[: len(token_ids)]
             del sequence.logprobs[: len(token_ids)]
         if detokenizer := self._detokenizers.get(sequence) or self._detokenizer(sequence):
             if self.params.stop:
-                text = detokenizer.take(len(token_ids))
+                output.text += detokenizer.take(len(token_ids))
             else:
-                text = detokenizer.decode(token_ids[:-1] if reason and sequence.hides_last_token else token_ids)
+                output.text += detokenizer.decode(token_ids[:-1] if reason and sequence.hides_last_token else token_ids)
             if reason:
-                text += self._detokenizers.pop(sequence).finish()
+                output.text += self._detokenizers.pop(sequence).finish()
         if reason:  # the request may yet wait for thousands of other completions, so it keeps no copy of the prompt
-            stop_reason, sequence.tokens = sequence.stop_reason, []
-        return Delta(sequence.index, text, token_ids, total, logprobs, reason, stop_reason, self)
+            output.stop_reason, sequence.tokens = sequence.stop_reason, []
 
     def end_of_scoring(self) -> FinishReason:
         """Scores come all or none. A sequence that fails has the others aborted, so an error outweighs an abort."""
@@ -181,6 +182,5 @@ class Request:
                 stop=self.params.stop or (),
                 skip_special_tokens=self.params.skip_special_tokens,
                 include_stop_str_in_output=self.params.include_stop_str_in_output,
-                after_text=True,
             )
         return self._detokenizers.get(sequence)

@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 import time
-from collections import defaultdict
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from hybridlm.engine.arguments import check_request_id
 from hybridlm.engine.call import Call, Cohort, Lane, Lanes, Submission
 from hybridlm.engine.core import Engine
-from hybridlm.engine.deltas import Delta, Deltas, Progress
+from hybridlm.engine.deltas import Delta, Deltas
 from hybridlm.engine.request import Request
 
 logger = logging.getLogger(__name__)
@@ -41,10 +41,9 @@ class EngineThread(threading.Thread):
         self.observe = observe
         self._engine = engine
         self._commands: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
-        self._links_by_request: dict[Request, Link] = {}  # this thread's alone
         self._busy_since: float | None = None
-        self._links = WeakValueDictionary[asyncio.AbstractEventLoop, Link]()
         self._lock = threading.RLock()  # for the rest
+        self._links = WeakValueDictionary[asyncio.AbstractEventLoop, Link]()
         self._stopped = False
         self._calls: set[Call] = set()
         self._ids: dict[str, tuple[Call, int]] = {}
@@ -54,8 +53,8 @@ class EngineThread(threading.Thread):
     def open(self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf) -> Iterator[Call]:
         """Leaving the block, in any way, frees the call's requests and their ids."""
         loop = asyncio.get_running_loop()
-        call = Call(self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes)
         with self._lock:
+            call = Call(self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes)
             self._check_running()
             for submission in submissions:
                 check_request_id(submission.request_id, self._ids)
@@ -64,12 +63,17 @@ class EngineThread(threading.Thread):
         try:
             yield call
         finally:
+            self.drop(call)
             with self._lock:
                 self._calls.remove(call)
-                for index, submission in enumerate(submissions):
-                    if self._ids.get(submission.request_id) == (call, index):
-                        del self._ids[submission.request_id]
-            call.abort(range(len(submissions)))
+
+    def drop(self, call: Call) -> None:
+        """Abort what is left of a call, and free those ids that are still its own."""
+        with self._lock:
+            for index, submission in enumerate(call.submissions):
+                if self._ids.get(submission.request_id) == (call, index):
+                    del self._ids[submission.request_id]
+        call.abort(range(len(call.submissions)))
 
     def abort_ids(self, request_ids: Iterable[str]) -> None:
         """The ids are free again at once. An unknown one does nothing."""
@@ -105,12 +109,8 @@ class EngineThread(threading.Thread):
         self._commands.put(run)
         return future
 
-    def submit(self, requests: list[Request], link: "Link") -> None:
-        def run(engine: Engine) -> None:
-            self._links_by_request.update(dict.fromkeys(requests, link))
-            engine.submit(requests, stream=True)
-
-        self._commands.put(run)
+    def submit(self, requests: list[Request]) -> None:
+        self._commands.put(lambda engine: engine.submit(requests, stream=True))
 
     def abort(self, requests: list[Request]) -> None:
         self._commands.put(lambda engine: engine.abort(requests))
@@ -132,7 +132,10 @@ class EngineThread(threading.Thread):
                 pass
         except BaseException as error:
             logger.critical("The engine died.", exc_info=error)
-            self.failure = error
+            self.failure = cause = error
+            while cause is not None:  # its frames would keep the weights and the pools
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__  # type: ignore[assignment]
         with self._lock:
             self._stopped = True
         self._busy_since = None
@@ -141,7 +144,7 @@ class EngineThread(threading.Thread):
             with suppress(InvalidStateError):  # its caller has cancelled it
                 future.set_exception(self._stopped_error())
         self.lanes.shut_down()
-        del self._engine, self._links_by_request  # frees the weights and the pools
+        del self._engine  # frees the weights and the pools
 
     def _turn(self, engine: Engine) -> bool:
         commands = []
@@ -160,18 +163,11 @@ class EngineThread(threading.Thread):
         if not engine.idle:
             deltas = engine.step()
             self.stats = engine.stats()
-            self._deliver(deltas.progress)
+            with self._lock:
+                links = [link for link in self._links.values() if link.readers]
+            for link in links if deltas.requests else ():
+                link.post(deltas, shared=len(links) > 1)
         return True
-
-    def _deliver(self, progress: Progress) -> None:
-        links, by_link = self._links_by_request, defaultdict[Link, Progress](dict)
-        for sequence, state in progress.items():
-            by_link[links[state[0]]][sequence] = state
-        for request, _, _, reason in progress.values():
-            if reason and not request.num_unfinished:
-                links.pop(request, None)
-        for link, its_progress in by_link.items():
-            link.post(its_progress)
 
     def _check_running(self) -> None:
         if self._stopped:
@@ -193,9 +189,9 @@ class Link:
         self.thread = thread
         self._loop = loop
         self._cohorts: dict[Lane, Cohort] = {}
-        self._readers: dict[Request, tuple[Call, int]] = {}
+        self.readers: dict[Request, tuple[Call, int]] = {}
         self._lock = threading.Lock()
-        self._progress: Progress = {}
+        self._deltas = Deltas()
 
     def cohort(self, lane: Lane) -> Cohort:
         """The same one for all who ask before the loop's next pass, as the tasks of a `gather` do."""
@@ -207,17 +203,17 @@ class Link:
 
     def submit(self, calls: dict[Call, list[Request]]) -> None:
         readers = {request: (call, place) for call, built in calls.items() for place, request in enumerate(built)}
-        self._readers |= readers
-        self.thread.submit(list(readers), self)
+        self.readers |= readers
+        self.thread.submit(list(readers))
         for call, requests in calls.items():
             call.note_queued(requests)
 
-    def post(self, progress: Progress) -> None:
-        """The engine's thread calls it."""
+    def post(self, deltas: Deltas, *, shared: bool) -> None:
+        """The engine's thread calls it. `shared` deltas may be for other loops too."""
         with self._lock:
-            if not self._progress:
+            if not self._deltas.requests:
                 self.soon(self._hand_out)
-            self._progress |= progress
+            self._deltas.update(deltas, self.readers if shared else None)
 
     def soon(self, function: Callable[..., object], *arguments: object) -> None:
         """Any thread may call it."""
@@ -226,12 +222,12 @@ class Link:
 
     def _hand_out(self) -> None:
         with self._lock:
-            progress, self._progress = self._progress, {}
-        deltas = list(Deltas(progress))
+            waiting, self._deltas = self._deltas, Deltas()
+        deltas = [delta for delta in waiting if delta.request in self.readers]  # others are of loops that have closed
         if self.thread.observe is not None:
             self.thread.observe(deltas)
         for delta in deltas:
-            call, place = self._readers[delta.request]
+            call, place = self.readers[delta.request]
             call.receive(place, delta)
             if not call.unfinished[place]:
-                del self._readers[delta.request]
+                del self.readers[delta.request]

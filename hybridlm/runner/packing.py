@@ -22,10 +22,10 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
     decode = DecodeRows(
         padded(positions + 1, num_rows, 0), padded(slots, num_rows, -1), padded(ring_counts, num_rows, 0)
     )
-    segments = plan.segments
-    rows = np.concatenate([rows, *(np.full(len(s.tokens), s.row) for s in segments)])
-    positions = np.concatenate([positions, *(s.position + np.arange(len(s.tokens)) for s in segments)])
-    pages = np.concatenate([pages, *(s.pages for s in segments)])
+    if segments := plan.segments:
+        rows = np.concatenate([rows, *(np.full(len(s.tokens), s.row) for s in segments)])
+        positions = np.concatenate([positions, *(s.position + np.arange(len(s.tokens)) for s in segments)])
+        pages = np.concatenate([pages, *(s.pages for s in segments)])
     rotary_positions = None
     if limits.embedding_rows:
         rotary_positions = padded(_rotary_positions(plan, positions, rotary_shifts, with_prefill), num_tokens, 0)
@@ -41,7 +41,9 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
 
 def padded(values: Any, length: int, fill: int) -> Any:
     """As int32, filled up to `length` along the first axis."""
-    values = np.asarray(values)
+    values = np.asarray(values, np.int32)
+    if len(values) == length:
+        return values
     result = np.full((length, *values.shape[1:]), fill, np.int32)
     result[: len(values)] = values
     return result

@@ -58,7 +58,7 @@ class Programs:
         self._pool_splits = model.config.pool_splits(pool_sizes(limits))
         self._memory_splits = Memory(self._pool_splits, *cast(Any, [REPLICATED] * 2))
         self.block_splits = pool_access.block_splits(self._pool_splits)
-        self._config, self._dtype = model.config, model.dtype
+        self._config, self._dtype, self._window_size = model.config, model.dtype, model.config.window_size
         self._limits = limits
         self._backend: Backend = backend
         self._num_ranked = min(max_logprobs + 1, model.config.vocab_size)
@@ -111,8 +111,8 @@ class Programs:
         return Wire(sampler.samples_shapes(rows, self._num_ranked))
 
     def _batch(self, plan: Plan, program: ProgramId) -> Batch:
-        window_size, with_prefill = self._config.window_size, program.kind == "prefill"
-        return pack(plan, self._limits, window_size, num_tokens=program.size, with_prefill=with_prefill)
+        with_prefill = program.kind == "prefill"
+        return pack(plan, self._limits, self._window_size, num_tokens=program.size, with_prefill=with_prefill)
 
     def define(self, program: ProgramId) -> tuple[Callable[..., Any], tuple[Any, ...], tuple[int, ...]]:
         """The function for the whole group, its abstract arguments, and which of them are donated."""

@@ -113,10 +113,10 @@ class Runner:
     def sample(self, plan: Plan, residual: jax.Array, masks: Mapping[int, np.ndarray]) -> Callable[[], Samples]:
         """Returns what waits for the samples. `masks` are those of the constrained rows, by index in `plan.sampled`."""
         size = round_up(len(plan.sampled), self.buckets.rows)
-        words = self._settings.gather(
-            padded([seat.row for seat in plan.sampled], size, -1),
-            padded([seat.position for seat in plan.sampled], size, 0),
-        )
+        rows, positions = padded(plan.decodes.columns[0], size, -1), padded(plan.decodes.columns[1] + 1, size, 0)
+        for index, seat in enumerate(plan.sampled[len(plan.decodes) :], len(plan.decodes)):
+            rows[index], positions[index] = seat.row, seat.position
+        words = self._settings.gather(rows, positions)
         samples, self._sampler_state = self.programs[ProgramId("sample", size)](
             self._sampler_state, self.programs.head_weights, residual, words, self._all_masks(size, masks)
         )

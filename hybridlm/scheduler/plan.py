@@ -32,9 +32,9 @@ class Decode(NamedTuple):
 class Decodes:
     """A step's decodes by column, as an object for each would cost more than the rest of its planning."""
 
-    def __init__(self, fields: Sequence[int] = ()) -> None:
-        """`fields` are those of one `Decode` after another."""
-        self.columns: Ints = np.array(fields, np.int32).reshape(-1, len(Decode._fields)).T
+    def __init__(self, columns: Ints | None = None) -> None:
+        """`columns` has a row for each field of `Decode`."""
+        self.columns: Ints = np.empty((len(Decode._fields), 0), np.int32) if columns is None else columns
         self.slots: Ints = self.columns[Decode._fields.index("slot")]
 
     def __len__(self) -> int:

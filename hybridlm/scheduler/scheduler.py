@@ -12,7 +12,7 @@ from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.limits import Counters, Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
-from hybridlm.scheduler.plan import Decodes, Plan
+from hybridlm.scheduler.plan import Decode, Decodes, Plan
 from hybridlm.scheduler.prefill import PrefillPlanner
 from hybridlm.scheduler.sequence import Seat, Sequence
 
@@ -43,6 +43,8 @@ class Scheduler:
         self._arrived: dict[Sequence, None] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Seat, None] = {}  # oldest first
+        # By row, the fields of a `Decode` that stay the same for as long as its seat decodes.
+        self._row_decodes = np.zeros((len(Decode._fields), limits.max_num_seqs), np.int32)
         self._free_rows = list(range(limits.max_num_seqs - 1, -1, -1))
 
     @property
@@ -83,6 +85,7 @@ class Scheduler:
             for seat in prefilling:
                 if not seat.prefilling:
                     self.images.release(seat)
+                    self._row_decodes[:, seat.row] = Decode(seat.row, 0, 0, seat.slot, 0, seat.sequence.rotary_shift)
         plan.check()
         self.counters.steps += bool(plan)
         plan.transfers = self.cache.take_transfers()
@@ -155,14 +158,15 @@ class Scheduler:
                 return False
             self._preempt(next(reversed(self._running)), back_up=True)
             decoding = [seat for seat in decoding if seat.current]
-        ring_length = self._limits.ring_length or 1
-        fields: list[int] = []
-        for seat, page in zip(decoding, self.cache.take_pages(len(decoding)).tolist(), strict=True):
-            fields += seat.row, seat.position, page, seat.slot, seat.ring_count, seat.sequence.rotary_shift
-            seat.ring_count = (seat.ring_count + 1) % ring_length
+        plan.decodes = Decodes(self._row_decodes.take([seat.row for seat in decoding], axis=1))
+        _, positions, pages, _, ring_counts, _ = plan.decodes.columns
+        pages[:] = self.cache.take_pages(len(decoding))
+        positions[:] = [seat.position for seat in decoding]
+        for seat, page in zip(decoding, pages.tolist(), strict=True):
             seat.pages.append(page)
             seat.position += 1
-        plan.decodes = Decodes(fields)
+        for index, seat in enumerate(decoding) if self._limits.ring_length else ():
+            ring_counts[index], seat.ring_count = seat.ring_count, (seat.ring_count + 1) % self._limits.ring_length
         plan.sampled += decoding
         return True
 

@@ -89,7 +89,7 @@ class Sequence:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     quiet_below: int = 0
-    """Below this length, only an end token can end it."""
+    """Below this length, a token that is no end token needs only to be appended."""
     hides_last_token: bool = False
     """It is an end token, which is no part of the text."""
     reported_length: int = field(init=False)

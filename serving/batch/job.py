@@ -84,20 +84,17 @@ def _state(output: OutputFile, num_lines: int) -> str:
     return f"{output.path} has {output.num_rows:,} of {num_lines:,} rows."
 
 
+@dataclass
 class _Run:
-    def __init__(self, options: Options, engine: Engine, source: InputFile, stamp: Stamp, output: OutputFile) -> None:
-        self._options = options
-        self._engine = engine
-        self._source = source
-        self._stamp = stamp
-        self._output = output
-        self._requests = RequestBuilder(
-            engine.factory, engine.model.sampling_defaults, options.seed, minus_one_is_a_seed=stamp.has_first_defaults
-        )
-        self._responses = ResponseWriter(os.fspath(options.model), engine.model.tokenizer)
+    options: Options
+    engine: Engine
+    source: InputFile
+    stamp: Stamp
+    output: OutputFile
 
     def complete(self, ledger: Ledger, window: int, num_lines: int) -> Summary:
-        output, engine = self._output, self._engine
+        output, engine = self.output, self.engine
+        responses = ResponseWriter(os.fspath(self.options.model), engine.model.tokenizer)
         num_earlier, before, started = output.num_rows, engine.stats(), time.monotonic()
         with progress_bar(num_earlier, num_lines) as progress:
 
@@ -109,7 +106,7 @@ class _Run:
             tasks = self._tasks(ledger.unanswered(window, self._key), write)
             with closing(Feeder(engine).run(tasks)) as finished:
                 for task in finished:
-                    write(self._row(task))
+                    write(self._row(task, responses))
         output.sync()
         after = engine.stats()
         return Summary(
@@ -124,8 +121,8 @@ class _Run:
         )
 
     def _key(self, place: Place) -> bytes:
-        body = read_entry(self._source.read(place.number, place.position)).content
-        marker = self._options.mamba_checkpoint_token if self._options.enable_mamba_checkpoint else None
+        body = read_entry(self.source.read(place.number, place.position)).content
+        marker = self.options.mamba_checkpoint_token if self.options.enable_mamba_checkpoint else None
         try:
             return b"" if isinstance(body, Exception) else prefix_key(body, marker)
         except RecursionError:  # the engine will refuse it
@@ -133,29 +130,31 @@ class _Run:
 
     def _tasks(self, places: Iterator[Place], write: Callable[[dict[str, Any]], None]) -> Iterator[Task]:
         """Of the good lines. A bad one gets its row here."""
+        defaults = self.engine.model.sampling_defaults
+        builder = RequestBuilder(self.engine.factory, defaults, self.options.seed, self.stamp.has_first_defaults)
         for number, position, duplicate_of in places:
-            entry = read_entry(self._source.read(number, position))
+            entry = read_entry(self.source.read(number, position))
             body, custom_id = entry.content, entry.custom_id
             if duplicate_of:  # without the id, so that a reader who looks rows up by it finds the answer
-                write(error_row(self._stamp, number, None, duplicate(custom_id, duplicate_of)))
+                write(error_row(self.stamp, number, None, duplicate(custom_id, duplicate_of)))
             elif isinstance(body, Exception):
-                write(error_row(self._stamp, number, custom_id, body))
+                write(error_row(self.stamp, number, custom_id, body))
             else:
                 assert custom_id is not None
                 try:
-                    requests = self._requests.build(body, custom_id)
+                    requests = builder.build(body, custom_id)
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
-                    write(error_row(self._stamp, number, custom_id, error))
+                    write(error_row(self.stamp, number, custom_id, error))
                 else:
                     yield Task(number, custom_id, body.reading, list(map(GrowingOutput, requests)))
 
-    def _row(self, task: Task) -> dict[str, Any]:
+    def _row(self, task: Task, responses: ResponseWriter) -> dict[str, Any]:
         results = [each.output() for each in task.outputs]
         if any(output.finish_reason == "error" for result in results for output in result.outputs):
             error = BadLine("server_error", "The engine could not finish the answer. Its log has the cause.")
-            return error_row(self._stamp, task.number, task.custom_id, error)
-        body = self._responses.body(request_id(self._stamp, task.number), task.reading, results)
-        return answer_row(self._stamp, task.number, task.custom_id, body)
+            return error_row(self.stamp, task.number, task.custom_id, error)
+        body = responses.body(request_id(self.stamp, task.number), task.reading, results)
+        return answer_row(self.stamp, task.number, task.custom_id, body)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,7 @@ from hybridlm import CompletionOutput, Logprob
 from hybridlm.engine import Engine, Options, Request, Update
 from serving.grpc.client_messages import settings_message
 from serving.grpc.dispatcher import Dispatcher
-from serving.grpc.engine_requests import (
-    CallSettings,
-    generate_submissions,
-    has_images,
-    score_submission,
-)
+from serving.grpc.engine_requests import CallSettings, generate_submissions, has_images, score_submission
 from serving.grpc.messages import Refusal, invalid, set_fields
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer

@@ -53,9 +53,9 @@ class VllmService(VllmEngineServicer):
         thought = self._thought_to_close(request)
         submission = Submission(request.request_id, partial(_build, request, thought), request.sampling_params.n or 1)
         num_top = request.sampling_params.logprobs
-        joined = Completions(submission.num_completions, with_logprobs=request.sampling_params.HasField("logprobs"))
         slow = any(map(request.HasField, _IMAGE_FIELDS)) or request.sampling_params.HasField("constraint")
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow) as call:
+            joined = Completions(submission.num_completions, with_logprobs=request.sampling_params.HasField("logprobs"))
             async for update in call.updates():
                 prompt_ids, cached = call.prompt_so_far(0)
                 counts = {"prompt_tokens": len(prompt_ids), "cached_tokens": cached}

@@ -6,6 +6,7 @@ import threading
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -99,7 +100,7 @@ def test_outputs_grow_and_earlier_ones_stay_as_they_were(threaded, llm, oracle, 
 
 @pytest.mark.parametrize("where", ["in a read", "between reads", "closed"])
 def test_cancelling_a_task_frees_its_request_within_two_steps(threaded, gate, where):
-    outputs = threaded.generate(prompt(tokens(9, 1)), LONG)  # held here, so no reference count closes it
+    outputs = threaded.generate(prompt(tokens(9, 1)), LONG, "a")  # held here, so no reference count closes it
 
     async def read(started):
         async for _ in outputs:
@@ -120,7 +121,9 @@ def test_cancelling_a_task_frees_its_request_within_two_steps(threaded, gate, wh
             await outputs.aclose()
         gate.is_open.set()
         await until(lambda: not threaded.stats().running_sequences)
-        return before, threaded.stats()
+        after = threaded.stats()
+        await last(threaded.generate(prompt([5]), greedy(1), "a"))  # the id is free too
+        return before, after
 
     before, after = run(cancel())
     assert (before.running_sequences, after.kv_tokens_running) == (1, 0)
@@ -184,6 +187,29 @@ def test_a_slow_reader_holds_up_nobody_and_piles_up_only_its_answer(threaded, or
     oracle.assert_right([other])
     assert bytes_per_token < 60  # a delta for each token would take over 200
     assert len(rest) <= 2 and (len(rest[-1].outputs[0].token_ids), rest[-1].finished) == (900, True)
+
+
+def test_a_caller_may_change_its_arguments_as_soon_as_it_has_called(threaded):
+    async def ask():
+        params, given, calls = greedy(), {}, []
+        for size in (1, 2, 3):
+            params.n = params.max_tokens = size
+            given["prompt_token_ids"] = [5] * size
+            calls.append(threaded.generate(given, params))
+        return await asyncio.gather(*map(last, calls))
+
+    sizes = [(len(out.prompt_token_ids), len(out.outputs), len(out.outputs[0].token_ids)) for out in run(ask())]
+    assert sizes == [(1, 1, 1), (2, 2, 2), (3, 3, 3)]
+
+
+def test_a_dead_engine_is_freed():
+    engine = Mock(idle=False, factory=None, model=None, stats=int)
+    engine.step.side_effect = lambda: 1 / 0
+    threaded, reference = AsyncLLM.around(engine), weakref.ref(engine)
+    del engine
+    threaded.thread.join(PATIENCE)
+    gc.collect()
+    assert isinstance(threaded.thread.failure, ZeroDivisionError) and reference() is None
 
 
 def test_bad_input_is_refused_and_harms_no_other_task(threaded, oracle):

@@ -189,7 +189,7 @@ def test_running_out_of_pages_preempts():
 def test_a_plan_with_a_race_is_refused(decode_slots, trees):
     one = np.ones(1, np.int32)
     plan = Plan(
-        decodes=Decodes([field for slot in decode_slots for field in Decode(0, 0, 0, slot)]),
+        decodes=Decodes(np.array([Decode(0, 0, 0, slot) for slot in decode_slots], np.int32).reshape(-1, 6).T),
         trees=[[Segment(one, one, 0, 0, read, write, False) for read, write in tree] for tree in trees],
     )
     with pytest.raises(RuntimeError, match="writes a slot"):

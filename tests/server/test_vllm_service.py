@@ -176,6 +176,11 @@ def test_what_we_lack_is_refused_by_name(server, name, value):
         generate(server, text="a", **({"params": {name: value}} if is_setting else {name: value}))
 
 
+def test_a_huge_n_is_refused_before_anything_is_made_for_it(server):
+    with status("INVALID_ARGUMENT", "needs room for 2000000000 sequences"):
+        list(server.vllm.Generate(pb.GenerateRequest(text="a", sampling_params={"n": 2_000_000_000}), timeout=20))
+
+
 def test_calls_that_we_lack_are_unimplemented(server):
     with status("UNIMPLEMENTED", "Embed"):
         server.vllm.Embed(pb.EmbedRequest())
