@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = {name: partial(per_step, caller) for name, caller in callers.items()}
     real = in_turns(runs, arguments.repeats)
     _idle_the_device(llm, count)
-    idle = in_turns(runs, 3 * arguments.repeats)
+    idle = in_turns(runs, 10 * arguments.repeats)
     print(f"{arguments.model} on {common.hardware()}, {count} requests, medians, ms a step")
     print(f"{'through':<14}{'real steps':>11}{'idle device':>13}")
     for name in callers:
@@ -75,7 +75,9 @@ def _idle_the_device(llm: LLM, rows: int) -> None:
         samples = wire.unpack(jnp.zeros_like(wire.words))._replace(tokens=tokens, finite=jnp.ones(rows, bool))
         return wire.pack(samples), state._replace(last_tokens=tokens)
 
-    for program, stand_in in ((ProgramId("decode", rows), forward), (ProgramId("sample", rows), sample)):
+    # Prefill too: its seconds would cancel only on average, and leave their scatter in a difference of milliseconds.
+    forwards = [(program, forward) for program in programs._compiled if program.kind in ("prefill", "decode")]
+    for program, stand_in in (*forwards, (ProgramId("sample", rows), sample)):
         _, arguments, donated = programs.define(program)
         options = {"donate_argnums": donated, "out_shardings": programs[program].output_shardings}
         programs._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
