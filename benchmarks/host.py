@@ -76,8 +76,9 @@ def _idle_the_device(llm: LLM, rows: int) -> None:
         return wire.pack(samples), state._replace(last_tokens=tokens)
 
     # Prefill too: its seconds would cancel only on average, and leave their scatter in a difference of milliseconds.
-    forwards = [(program, forward) for program in programs._compiled if program.kind in ("prefill", "decode")]
-    for program, stand_in in (*forwards, (ProgramId("sample", rows), sample)):
+    stand_ins: dict[ProgramId, Callable[..., Any]] = {ProgramId("sample", rows): sample}
+    stand_ins |= {program: forward for program in programs._compiled if program.kind in ("prefill", "decode")}
+    for program, stand_in in stand_ins.items():
         _, arguments, donated = programs.define(program)
         options = {"donate_argnums": donated, "out_shardings": programs[program].output_shardings}
         programs._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
