@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.shapes import SHAPES, write_config, write_thin_config
 from hybridlm import LLM, RequestOutput, SamplingParams
 from hybridlm.runner.device import find_device
-from serving.cli.flags import add_engine_flags, engine_options
+from serving.cli.flags import add_engine_flags, engine_options, flag_name
 
 TOKEN_IDS = (20, 250)  # ordinary tokens in any vocabulary
 
@@ -105,10 +105,10 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
 def as_flags(options: dict[str, Any]) -> list[str]:
     """The flags that `engine_options` would read these options from."""
     return [
-        f"--{'' if value else 'no-'}{name}"
+        flag_name(name if value else f"no_{name}")
         if isinstance(value, bool)
-        else f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
-        for name, value in ((key.replace("_", "-"), value) for key, value in options.items())
+        else f"{flag_name(name)}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in options.items()
     ]
 
 

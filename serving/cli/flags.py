@@ -31,7 +31,7 @@ def add_engine_flags(parser: ArgumentParser, only: Collection[str] | None = None
             continue
         valued = {"type": rules["kind"], "choices": rules.get("choices")}
         form: dict[str, Any] = {"action": BooleanOptionalAction} if rules["kind"] is bool else valued
-        group.add_argument(_flag(option.name), default=SUPPRESS, help=rules["help"], **form)
+        group.add_argument(flag_name(option.name), default=SUPPRESS, help=rules["help"], **form)
 
 
 def engine_options(arguments: Namespace) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
     defaults = SamplingParams(**_TERMINAL_DEFAULTS)
     for name, kind in _SAMPLING_FLAGS:
-        group.add_argument(_flag(name), type=kind, help=f"default: {getattr(defaults, name)}")
+        group.add_argument(flag_name(name), type=kind, help=f"default: {getattr(defaults, name)}")
 
 
 def sampling_params(arguments: Namespace, model_defaults: Mapping[str, Any] | None = None) -> SamplingParams:
@@ -53,5 +53,5 @@ def sampling_params(arguments: Namespace, model_defaults: Mapping[str, Any] | No
     return SamplingParams(stop=arguments.stop, **{**_TERMINAL_DEFAULTS, **(model_defaults or {}), **given})
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
