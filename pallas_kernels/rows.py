@@ -1,6 +1,16 @@
 """Read and write whole rows of a pool in plain JAX, without making XLA copy the pool."""
 
+from functools import partial
+
 import jax
+from jax import lax
+
+at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+"""(array, index) -> `array[index]`, for a traced index that is not negative."""
+
+
+def put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def read_rows(pool: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -8,7 +18,7 @@ def read_rows(pool: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array
 
     The barrier finishes the read before that write. Fused into its users, the read would make XLA copy the pool.
     """
-    return jax.lax.optimization_barrier((pool.at[indices].get(mode="clip"), pool))
+    return lax.optimization_barrier((pool.at[indices].get(mode="clip"), pool))
 
 
 def write_rows(pool: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:

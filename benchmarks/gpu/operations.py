@@ -10,6 +10,7 @@ from pallas_kernels import Backend, grouped_matmul, paged_attention
 from pallas_kernels.grouped_matmul import pallas_matmul
 from pallas_kernels.paged_attention import pallas_decode as attention_decode
 from pallas_kernels.paged_attention import pallas_prefill as attention_prefill
+from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.recurrent import dispatch, pallas_decode, pallas_replay
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.tiles import Tiles
@@ -85,7 +86,8 @@ def _attend(
 ) -> jax.Array:
     if variant == XLA:
         return public(*operands, backend="xla")
-    return kernel(*operands, scale=operands[0].shape[2] ** -0.5, **variant.keywords)
+    q, keys, values, page_table, *rest = operands
+    return kernel(q, Pages(keys, values, page_table), *rest, scale=q.shape[2] ** -0.5, **variant.keywords)
 
 
 def multiply_groups(variant: Variant, state: State, *operands: jax.Array) -> tuple[jax.Array, State]:

@@ -28,7 +28,7 @@ def gated_delta(
     _check(x, {"a_weight": a_weight, "b_weight": b_weight}, a_log, dt_bias, backend)
     if backend == "xla":
         return xla.gated_delta(x, a_weight, b_weight, a_log, dt_bias)
-    return pallas_gates.gated_delta(x, a_weight, b_weight, a_log, dt_bias, interpret=backend == "interpret")
+    return pallas_gates.gates(x, (a_weight, b_weight), a_log, dt_bias, None, interpret=backend == "interpret")
 
 
 @partial(jax.jit, static_argnames=("limits", "backend"))
@@ -45,7 +45,7 @@ def ssd(
     _check(x, {"weight": weight}, a_log, dt_bias, backend)
     if backend == "xla":
         return xla.ssd(x, weight, a_log, dt_bias, limits)
-    return pallas_gates.ssd(x, weight, a_log, dt_bias, limits, interpret=backend == "interpret")
+    return pallas_gates.gates(x, (weight,), a_log, dt_bias, limits, interpret=backend == "interpret")
 
 
 def _check(

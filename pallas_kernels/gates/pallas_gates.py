@@ -1,6 +1,6 @@
 """The gates in one Pallas launch. A program takes a tile of tokens and 16 heads through the whole product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -15,58 +15,28 @@ _HEADS = triton.MIN_DOT_SIZE
 # Below this many tokens, small tiles spread the product over more multiprocessors.
 _MANY_TOKENS = 2048
 
-type _Finish = Callable[..., tuple[jax.Array, jax.Array]]
-"""(softplus of the first product, the other products) -> what multiplies -exp(a_log), and the step size."""
 
-
-def gated_delta(
-    x: jax.Array, a_weight: jax.Array, b_weight: jax.Array, a_log: jax.Array, dt_bias: jax.Array, *, interpret: bool
-) -> tuple[jax.Array, jax.Array]:
-    """x [T, I]; a_weight, b_weight [heads, I]; a_log, dt_bias [heads] -> log_gate, beta [T, heads]."""
-
-    def finish(dt: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return dt, jax.nn.sigmoid(b)
-
-    return _launch(finish, x, (a_weight, b_weight), a_log, dt_bias, name="gated_delta_gates", interpret=interpret)
-
-
-def ssd(
-    x: jax.Array,
-    weight: jax.Array,
-    a_log: jax.Array,
-    dt_bias: jax.Array,
-    limits: tuple[float, float],
-    *,
-    interpret: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """x [T, I]; weight [heads, I]; a_log, dt_bias [heads] -> log_gate, dt [T, heads]."""
-
-    def finish(dt: jax.Array) -> tuple[jax.Array, jax.Array]:
-        # By comparison, as a GPU's minimum and maximum would turn NaN into a limit.
-        dt = jnp.where(dt < limits[0], limits[0], jnp.where(dt > limits[1], limits[1], dt))
-        return dt, dt
-
-    return _launch(finish, x, (weight,), a_log, dt_bias, name="ssd_gates", interpret=interpret)
-
-
-def _launch(
-    finish: _Finish,
+def gates(
     x: jax.Array,
     weights: Sequence[jax.Array],
     a_log: jax.Array,
     dt_bias: jax.Array,
+    limits: tuple[float, float] | None,
     *,
-    name: str,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
+    """x [T, I]; weights [heads, I]; a_log, dt_bias [heads] -> log_gate, step size [T, heads].
+
+    SSD has one weight and `limits`. The gated delta rule has two weights and none.
+    """
     tokens, heads = len(x), len(a_log)
     if x.dtype == jnp.float32:  # exact products hold whole operand rows in registers
         tile, depth, stages = 16, 32, 1
     else:
         tile, depth, stages = (64, 128, 3) if tokens >= _MANY_TOKENS else (16, 256, 3)
     log_gate, step = triton.launch(
-        partial(_gates, finish=finish, tile=tile, depth=depth),
-        name=name,
+        partial(_gates, limits=limits, tile=tile, depth=depth),
+        name="gated_delta_gates" if limits is None else "ssd_gates",
         grid=(pl.cdiv(heads, _HEADS), pl.cdiv(tokens, tile)),
         outputs=[jax.ShapeDtypeStruct((tokens, heads), jnp.float32)] * 2,
         warps=4,
@@ -84,7 +54,7 @@ def _gates(
     log_gate_ref: Ref,
     step_ref: Ref,
     *,
-    finish: _Finish,
+    limits: tuple[float, float] | None,
     tile: int,
     depth: int,
 ) -> None:
@@ -104,7 +74,11 @@ def _gates(
     first, *others = lax.fori_loop(0, pl.cdiv(x_ref.shape[1], depth), add_block, zeros)
     a_log, dt_bias = (triton.load(ref, (heads,), live_heads)[None, :] for ref in (a_log_ref, dt_bias_ref))
     first += dt_bias
-    dt, step = finish(jnp.maximum(first, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(first))), *others)
+    dt = jnp.maximum(first, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(first)))
+    if limits is None:
+        step = jax.nn.sigmoid(others[0])
+    else:  # by comparison, as a GPU's minimum and maximum would turn NaN into a limit
+        dt = step = jnp.where(dt < limits[0], limits[0], jnp.where(dt > limits[1], limits[1], dt))
     live = live_rows[:, None] & live_heads[None, :]
     triton.store(log_gate_ref, (rows, heads), -jnp.exp(a_log) * dt, live)
     triton.store(step_ref, (rows, heads), step, live)

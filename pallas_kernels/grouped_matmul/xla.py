@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+from pallas_kernels.rows import at
+
 _slice = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 # On a CPU a product of several rows has a fixed cost of some tens of rows, which a product of one row avoids.
 _MIN_TILE, _MAX_TILE = 8, 64
@@ -25,7 +26,7 @@ def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Arra
     def multiply_group(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, out = carry
         group = jnp.argmax(stops > start)
-        stop, matrix = _at(stops, group), _at(weights, group)
+        stop, matrix = at(stops, group), at(weights, group)
 
         def multiply_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             start, out = carry

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.checks import ACTIVATION_DTYPES, Backend, check_array, check_backend, check_groups, check_head_size
 from pallas_kernels.paged_attention import pallas_decode, pallas_prefill, xla
-from pallas_kernels.paged_attention.table import QueryTable
+from pallas_kernels.paged_attention.table import Pages, QueryTable
 
 
 @partial(jax.jit, static_argnames=("backend", "scale"))
@@ -34,12 +34,11 @@ def prefill(
     Returns:
         [T, H, D] in q's dtype, unspecified in rows that no run covers.
     """
-    check_backend(backend)
-    _check_operands(q, keys, values, page_table)
+    _check(q, pages := Pages(keys, values, page_table), backend)
     scale = q.shape[2] ** -0.5 if scale is None else scale
     if backend == "xla":
-        return xla.prefill(q, keys, values, page_table, table, scale)
-    return pallas_prefill.prefill(q, keys, values, page_table, table, scale, interpret=backend == "interpret")
+        return xla.prefill(q, pages, table, scale)
+    return pallas_prefill.prefill(q, pages, table, scale, interpret=backend == "interpret")
 
 
 @partial(jax.jit, static_argnames=("backend", "scale"))
@@ -59,21 +58,21 @@ def decode(
     `rows` and `lengths` are int32 [R], and a length counts the query's own token. Live rows come first; padding rows
     have length 0 and an unspecified output.
     """
-    check_backend(backend)
-    _check_operands(q, keys, values, page_table)
+    _check(q, pages := Pages(keys, values, page_table), backend)
     check_array("rows", rows, q.shape[:1], jnp.int32)
     check_array("lengths", lengths, q.shape[:1], jnp.int32)
     scale = q.shape[2] ** -0.5 if scale is None else scale
     if backend == "xla":
-        return xla.decode(q, keys, values, page_table, rows, lengths, scale)
-    return pallas_decode.decode(q, keys, values, page_table, rows, lengths, scale, interpret=backend == "interpret")
+        return xla.decode(q, pages, rows, lengths, scale)
+    return pallas_decode.decode(q, pages, rows, lengths, scale, interpret=backend == "interpret")
 
 
-def _check_operands(q: jax.Array, keys: jax.Array, values: jax.Array, page_table: jax.Array) -> None:
+def _check(q: jax.Array, pages: Pages, backend: Backend) -> None:
+    check_backend(backend)
     check_array("q", q, (None, None, None), *ACTIVATION_DTYPES)
     _, heads, size = q.shape
     check_head_size("attention head size", size)
-    check_array("keys", keys, (None, None, size), q.dtype)
-    check_array("values", values, keys.shape, q.dtype)
-    check_groups("query heads", heads, "key heads", keys.shape[1])
-    check_array("page_table", page_table, (None, None), jnp.int32)
+    check_array("keys", pages.keys, (None, None, size), q.dtype)
+    check_array("values", pages.values, pages.keys.shape, q.dtype)
+    check_groups("query heads", heads, "key heads", pages.keys.shape[1])
+    check_array("page_table", pages.table, (None, None), jnp.int32)

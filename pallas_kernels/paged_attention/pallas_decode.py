@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.paged_attention.pallas_softmax import attend
+from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.tiles import AttentionDecodeTiles, choose
 from pallas_kernels.triton import Ref
 
@@ -24,9 +25,7 @@ _SPAN_UNIT = 64  # keys; a shorter span would cost more to merge than to read
 
 def decode(
     q: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    page_table: jax.Array,
+    pages: Pages,
     rows: jax.Array,
     lengths: jax.Array,
     scale: float,
@@ -34,10 +33,10 @@ def decode(
     interpret: bool,
     tiles: AttentionDecodeTiles | None = None,
 ) -> jax.Array:
-    """q [R, H, D]; keys, values [pages, Hkv, D]; page_table [table_rows, positions]; rows, lengths [R] -> like q."""
+    """q [R, H, D]; rows, lengths [R] -> like q."""
     tiles = tiles or choose(AttentionDecodeTiles, "paged_attention_decode", q.dtype)
     count, heads, size = q.shape
-    key_heads = keys.shape[1]
+    key_heads = pages.keys.shape[1]
     spans = max(count, min(count * _MAX_SPLITS, tiles.programs // key_heads))
     live_rows = jnp.sum(lengths > 0, keepdims=True)
     splits = jnp.minimum(spans // jnp.maximum(live_rows, 1), _MAX_SPLITS)
@@ -52,7 +51,7 @@ def decode(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(splits, rows, lengths, q, keys, values, page_table)
+    )(splits, rows, lengths, q, pages)
     (out,) = triton.launch(
         _merge_spans,
         name="paged_attention_merge",
@@ -73,9 +72,7 @@ def _attend_span(
     rows_ref: Ref,
     lengths_ref: Ref,
     q_ref: Ref,
-    keys_ref: Ref,
-    values_ref: Ref,
-    page_table_ref: Ref,
+    pages: Ref,
     outs_ref: Ref,
     log_totals_ref: Ref,
     *,
@@ -87,7 +84,7 @@ def _attend_span(
     Query r owns `splits` spans from r * splits on. Those that start past its length are neither written nor merged.
     """
     key_head, first_member, span = pl.program_id(0), pl.program_id(1) * triton.MIN_DOT_SIZE, pl.program_id(2)
-    count, group = q_ref.shape[0], q_ref.shape[1] // keys_ref.shape[1]
+    count, group = q_ref.shape[0], q_ref.shape[1] // pages.keys.shape[1]
     splits = splits_ref[0]
     query = lax.div(span, splits)
     length = jnp.where(query < count, lengths_ref[jnp.minimum(query, count - 1)], 0)
@@ -100,9 +97,7 @@ def _attend_span(
         live = first_member + jnp.arange(triton.MIN_DOT_SIZE) < group
         out, log_total = attend(
             triton.load(q_ref, (query, heads), live[:, None]),
-            keys_ref,
-            values_ref,
-            page_table_ref,
+            pages,
             row=rows_ref[query],
             key_head=key_head,
             first=first,

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.paged_attention.pallas_softmax import attend
-from pallas_kernels.paged_attention.table import TILE, QueryTable
+from pallas_kernels.paged_attention.table import TILE, Pages, QueryTable
 from pallas_kernels.tiles import AttentionPrefillTiles, choose
 from pallas_kernels.triton import Ref
 
@@ -19,18 +19,16 @@ _SPARE_PROGRAMS = 32
 
 def prefill(
     q: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    page_table: jax.Array,
+    pages: Pages,
     table: QueryTable,
     scale: float,
     *,
     interpret: bool,
     tiles: AttentionPrefillTiles | None = None,
 ) -> jax.Array:
-    """q [T, H, D]; keys, values [pages, Hkv, D]; page_table [table_rows, max_model_len] -> [T, H, D]."""
+    """q [T, H, D] -> [T, H, D]."""
     tokens, heads, _ = q.shape
-    key_heads = keys.shape[1]
+    key_heads = pages.keys.shape[1]
     pairs = TILE * heads // key_heads
     tiles = tiles or choose(AttentionPrefillTiles, "paged_attention_prefill", q.dtype)
     query_block = min(tiles.query_block, pl.next_power_of_2(pairs))
@@ -42,21 +40,12 @@ def prefill(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(table, q, keys, values, page_table)
+    )(table, q, pages)
     return out
 
 
 def _prefill(
-    table: Ref,
-    q_ref: Ref,
-    keys_ref: Ref,
-    values_ref: Ref,
-    page_table_ref: Ref,
-    out_ref: Ref,
-    *,
-    scale: float,
-    query_block: int,
-    key_block: int,
+    table: Ref, q_ref: Ref, pages: Ref, out_ref: Ref, *, scale: float, query_block: int, key_block: int
 ) -> None:
     """One key head and one block of the (token, head in the group) pairs of some tiles.
 
@@ -64,7 +53,7 @@ def _prefill(
     fill one block instead of a sliver of one per head.
     """
     first_pair, key_head = pl.program_id(0) * query_block, pl.program_id(1)
-    group = q_ref.shape[1] // keys_ref.shape[1]
+    group = q_ref.shape[1] // pages.keys.shape[1]
 
     def attend_tile(tile: jax.Array) -> None:
         start, length, row, position = (column[tile] for column in table[:4])
@@ -78,9 +67,7 @@ def _prefill(
             stop = position + jnp.minimum(length, triton.ceil_div(first_pair + query_block, group))
             out, _ = attend(
                 triton.load(q_ref, index, live),
-                keys_ref,
-                values_ref,
-                page_table_ref,
+                pages,
                 row=row,
                 key_head=key_head,
                 first=0,

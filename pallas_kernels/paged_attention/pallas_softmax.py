@@ -11,9 +11,7 @@ from pallas_kernels.triton import Ref, dot
 
 def attend(
     q: jax.Array,
-    keys_ref: Ref,
-    values_ref: Ref,
-    page_table_ref: Ref,
+    pages: Ref,
     *,
     row: jax.Array,
     key_head: jax.Array,
@@ -34,14 +32,14 @@ def attend(
         start = first + block * key_block
         positions = start + jnp.arange(key_block)
         live = positions < stop
-        pages = triton.load(page_table_ref, (row, pl.ds(start, key_block)), live)
-        index = triton.vectors(keys_ref, pages, key_head)
-        keys = triton.load(keys_ref, index, live[:, None])
+        indices = triton.load(pages.table, (row, pl.ds(start, key_block)), live)
+        index = triton.vectors(pages.keys, indices, key_head)
+        keys = triton.load(pages.keys, index, live[:, None])
         visible = live[None, :] if last_visible is None else positions[None, :] <= last_visible[:, None]
         scores = jnp.where(visible, scale * dot(q, keys, transpose_b=True), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        values = triton.load(values_ref, index, live[:, None])
+        values = triton.load(pages.values, index, live[:, None])
         weighted = rescale[:, None] * weighted + dot(weights.astype(values.dtype), values)
         return new_peak, rescale * total + weights.sum(axis=1), weighted
 

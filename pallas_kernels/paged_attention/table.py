@@ -1,4 +1,4 @@
-"""Turn runs of packed queries into the fixed-shape table of tiles that prefill reads."""
+"""How the kernels find their keys and queries: the pages, and the fixed-shape table of tiles that prefill reads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,12 @@ from pallas_kernels.checks import check_spans
 
 TILE = 32
 WIDE_TILE = 4 * TILE
+
+
+class Pages(NamedTuple):
+    keys: jax.Array  # [pages, Hkv, D]
+    values: jax.Array  # [pages, Hkv, D]
+    table: jax.Array  # [table_rows, max_model_len] the page of each position
 
 
 class QueryRun(NamedTuple):

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.paged_attention.table import TILE, WIDE_TILE, QueryTable
+from pallas_kernels.paged_attention.table import TILE, WIDE_TILE, Pages, QueryTable
+from pallas_kernels.rows import at, put
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _KEY_BLOCK = 128
 
 
-def prefill(
-    q: jax.Array, keys: jax.Array, values: jax.Array, page_table: jax.Array, table: QueryTable, scale: float
-) -> jax.Array:
+def prefill(q: jax.Array, pages: Pages, table: QueryTable, scale: float) -> jax.Array:
     """One tile at a time. Shapes as in `paged_attention.prefill`."""
     scaled = q.astype(jnp.float32) * scale
 
@@ -28,11 +27,11 @@ def prefill(
         columns = table.start, lengths, table.row, table.position
 
         def step(index: jax.Array, out: jax.Array) -> jax.Array:
-            start, length, row, position = (_at(column, _at(tiles, index)) for column in columns)
+            start, length, row, position = (at(column, at(tiles, index)) for column in columns)
             # Indices past the end read as zeros and are not written.
             tokens = jnp.where(offsets < length, start + offsets, len(q))
             queries = scaled.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            result = _attend(queries, position + offsets, keys, values, page_table, row, position + length, key_block)
+            result = _attend(queries, position + offsets, pages, row, position + length, key_block)
             return out.at[tokens].set(result, mode="drop", wrap_negative_indices=False)
 
         return lax.fori_loop(0, jnp.count_nonzero(lengths), step, out)
@@ -46,39 +45,24 @@ def prefill(
     return attend_all(lengths, TILE, _KEY_BLOCK, out).astype(q.dtype)
 
 
-def decode(
-    q: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    page_table: jax.Array,
-    rows: jax.Array,
-    lengths: jax.Array,
-    scale: float,
-) -> jax.Array:
+def decode(q: jax.Array, pages: Pages, rows: jax.Array, lengths: jax.Array, scale: float) -> jax.Array:
     """One live row at a time. Shapes as in `paged_attention.decode`."""
     scaled = q.astype(jnp.float32) * scale
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
-        row, length = _at(rows, index), _at(lengths, index)
-        result = _attend(_at(scaled, index)[None], length[None] - 1, keys, values, page_table, row, length, _KEY_BLOCK)
-        return lax.dynamic_update_index_in_dim(out, result, index, 0, allow_negative_indices=False)
+        row, length = at(rows, index), at(lengths, index)
+        result = _attend(at(scaled, index)[None], length[None] - 1, pages, row, length, _KEY_BLOCK)
+        return put(out, index, result)
 
     return lax.fori_loop(0, jnp.sum(lengths > 0), step, jnp.zeros_like(scaled)).astype(q.dtype)
 
 
 def _attend(
-    q: jax.Array,
-    positions: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    page_table: jax.Array,
-    row: jax.Array,
-    length: jax.Array,
-    key_block: int,
+    q: jax.Array, positions: jax.Array, pages: Pages, row: jax.Array, length: jax.Array, key_block: int
 ) -> jax.Array:
     """Scaled queries [N, H, D] at `positions` [N] over the first `length` >= 1 tokens of `row` -> [N, H, D]."""
     count, _, size = q.shape
-    key_heads = keys.shape[1]
+    key_heads = pages.keys.shape[1]
     grouped = q.reshape(count, key_heads, -1, size).swapaxes(0, 1).reshape(key_heads, -1, size)
     last_visible = jnp.minimum(positions, length - 1).repeat(grouped.shape[1] // count)[:, None]
 
@@ -86,13 +70,14 @@ def _attend(
         peak, total, weighted = carry
         key_positions = block * key_block + np.arange(key_block)
         # Past the length, read the last real token again: its weight is 0, and a stale page could hold NaN.
-        pages = _take(page_table, (row, jnp.minimum(key_positions, length - 1)))
-        scores = _einsum("hqd,nhd->hqn", grouped, _read_pages(keys, pages))
+        indices = _take(pages.table, (row, jnp.minimum(key_positions, length - 1)))
+        scores = _einsum("hqd,nhd->hqn", grouped, _read_pages(pages.keys, indices))
         scores = jnp.where(key_positions <= last_visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=2, keepdims=True))
         weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = rescale * total + weights.sum(axis=2, keepdims=True)
-        return new_peak, total, rescale * weighted + _einsum("hqn,nhd->hqd", weights, _read_pages(values, pages))
+        weighted = rescale * weighted + _einsum("hqn,nhd->hqd", weights, _read_pages(pages.values, indices))
+        return new_peak, total, weighted
 
     zeros = jnp.zeros_like(grouped[:, :, :1])
     blocks = lax.div(length + (key_block - 1), key_block)
@@ -100,13 +85,9 @@ def _attend(
     return (weighted / total).reshape(key_heads, count, -1, size).swapaxes(0, 1).reshape(q.shape)
 
 
-def _read_pages(pool: jax.Array, pages: jax.Array) -> jax.Array:
-    return _take(pool, pages).astype(jnp.float32)
+def _read_pages(pool: jax.Array, indices: jax.Array) -> jax.Array:
+    return _take(pool, indices).astype(jnp.float32)
 
 
 def _take(array: jax.Array, index: jax.Array | tuple[jax.Array, ...]) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _at(array: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

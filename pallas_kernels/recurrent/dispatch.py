@@ -23,8 +23,7 @@ from pallas_kernels.recurrent.table import ChunkTable
 def scan(
     rule: Rule, tokens: Tokens, pool: jax.Array, table: ChunkTable, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    check_backend(backend)
-    _check_operands(rule, tokens, pool)
+    _check_operands(rule, tokens, pool, backend)
     if backend == "xla":
         return xla.scan(rule, tokens, pool, table)
     return rule.pallas_scan(tokens, pool, table, interpret=backend == "interpret")
@@ -33,8 +32,7 @@ def scan(
 def decode(
     rule: Rule, tokens: Tokens, pool: jax.Array, read_slots: jax.Array, write_slots: jax.Array, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    check_backend(backend)
-    _check_operands(rule, tokens, pool)
+    _check_operands(rule, tokens, pool, backend)
     _check_indices(tokens.q.shape[:1], read_slots=read_slots, write_slots=write_slots)
     if backend == "xla":
         return xla.decode(rule, tokens, pool, read_slots, write_slots)
@@ -51,8 +49,7 @@ def replay_decode(
     counts: jax.Array,
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array, Ring]:
-    check_backend(backend)
-    _check_operands(rule, tokens, pool)
+    _check_operands(rule, tokens, pool, backend)
     _check_ring(ring, pool)
     requests, key_heads, key_size = tokens.k.shape
     check_array("ring.keys", ring.keys, (len(ring.keys), key_heads, ring.length, key_size), tokens.k.dtype)
@@ -90,7 +87,8 @@ def flush(
     return pallas_replay.flush(pool, ring, row, count, read_slot, write_slot, interpret=backend == "interpret")
 
 
-def _check_operands(rule: Rule, tokens: Tokens, pool: jax.Array) -> None:
+def _check_operands(rule: Rule, tokens: Tokens, pool: jax.Array, backend: Backend) -> None:
+    check_backend(backend)
     q, k, v, log_gate, beta = tokens
     q_name, k_name, v_name, log_gate_name, beta_name = rule.operands
     check_array(q_name, q, (None, None, None), *ACTIVATION_DTYPES)

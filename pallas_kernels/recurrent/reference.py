@@ -1,6 +1,6 @@
-"""A recurrence token by token in float64. Each rule's `reference` module gives the update that defines it."""
+"""A recurrence token by token in float64. Each rule's `reference` module says whether it `corrects`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,14 +9,19 @@ from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.table import Segment
 
 
-def walk(
-    target: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    tokens: Sequence[ArrayLike],
+def scan(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    log_gate: ArrayLike,
+    beta: ArrayLike,
     pool: ArrayLike,
     trees: Sequence[Sequence[Segment]],
+    *,
+    corrects: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run `trees` with the update beta * target(v, k S). Returns a new pool, and NaN in the rows left out."""
-    q, k, v, log_gate, beta, pool = (np.array(x, np.float64) for x in (*tokens, pool))
+    """Shapes as in `gated_delta.scan`. Returns a new pool, and NaN in the rows that no segment covers."""
+    q, k, v, log_gate, beta, pool = (np.array(x, np.float64) for x in (q, k, v, log_gate, beta, pool))
     group = v.shape[1] // k.shape[1]
     q, k = q.repeat(group, axis=1), k.repeat(group, axis=1)
     out = np.full_like(v, np.nan)
@@ -25,17 +30,29 @@ def walk(
             state = pool[read_slot]
             for t in range(start, start + length):
                 state = state * np.exp(log_gate[t])[:, None, None]
-                update = beta[t][:, None] * target(v[t], np.einsum("hk,hkv->hv", k[t], state))
+                update = beta[t][:, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], state) if corrects else v[t])
                 state = state + k[t][:, :, None] * update[:, None, :]
                 out[t] = np.einsum("hk,hkv->hv", q[t], state)
             pool[write_slot] = state
     return out, pool
 
 
-def row_trees(read_slots: np.ndarray, write_slots: np.ndarray) -> list[list[Segment]]:
-    """Decode as a scan: a tree of one token for each live row."""
+def decode(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    log_gate: ArrayLike,
+    beta: ArrayLike,
+    pool: ArrayLike,
+    read_slots: np.ndarray,
+    write_slots: np.ndarray,
+    *,
+    corrects: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A scan with a tree of one token for each live row. Shapes as in `gated_delta.decode`."""
     slots = enumerate(zip(read_slots, write_slots, strict=True))
-    return [[Segment(row, 1, read, write)] for row, (read, write) in slots if write >= 0]
+    trees = [[Segment(row, 1, read, write)] for row, (read, write) in slots if write >= 0]
+    return scan(q, k, v, log_gate, beta, pool, trees, corrects=corrects)
 
 
 def true_state(base: ArrayLike, ring: Ring, row: int, count: int) -> np.ndarray:

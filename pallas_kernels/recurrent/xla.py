@@ -13,6 +13,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import ChunkTable
+from pallas_kernels.rows import at, put
 
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 # A chunk is taken in pieces: the work within one grows with its square, and on a CPU 32 tokens are the fastest.
@@ -99,11 +100,3 @@ def decode(
 def row_major(x: jax.Array) -> jax.Array:
     """On a GPU, XLA would otherwise transpose a whole pool or ring to suit a product with one row of it."""
     return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
-
-
-def at(array: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -7,7 +7,8 @@ from jax import lax
 
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens
-from pallas_kernels.recurrent.xla import at, einsum, put, row_major
+from pallas_kernels.recurrent.xla import einsum, row_major
+from pallas_kernels.rows import at, put
 
 
 def decode(
