@@ -1,7 +1,8 @@
 """A small client for `hybridlm serve`, with the methods and results of `LLM`."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -12,7 +13,6 @@ from hybridlm.engine import Completions, Conversation, ParamsPerPrompt, Prompt, 
 from serving.grpc.client_messages import (
     Group,
     SharedImages,
-    candidate_score,
     chat_fields,
     completion_delta,
     prompt_fields,
@@ -63,13 +63,7 @@ class Client:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsPerPrompt = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """The prompts go as one group, so each shared prefix is computed once."""
-        group = Group()
-
-        def add(prompt: Prompt, params: SamplingParams | None) -> None:
-            group.add(prompt_fields(group.images, prompt), params)
-
-        build_each(as_prompts(prompts), sampling_params, add)
-        return self._run(group, use_tqdm)
+        return self._run(prompt_fields, as_prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -80,13 +74,7 @@ class Client:
         **options: Any,
     ) -> list[RequestOutput]:
         """`options` are those of `LLM.chat`, except `chat_template`."""
-        group = Group()
-
-        def add(conversation: Conversation, params: SamplingParams | None) -> None:
-            group.add(chat_fields(group.images, conversation, **options), params)
-
-        build_each(as_conversations(messages), sampling_params, add)
-        return self._run(group, use_tqdm)
+        return self._run(partial(chat_fields, **options), as_conversations(messages), sampling_params, use_tqdm)
 
     def stream(
         self,
@@ -114,7 +102,8 @@ class Client:
         request = score_request(images, prompt_or_chat_fields(images, prompt, **chat_options), candidates)
         request.request_id = request_id
         with _bad_input_as_value_error():
-            return list(map(candidate_score, self._stub.Score(request, **self._call_options).scores))
+            scores = self._stub.Score(request, **self._call_options).scores
+        return [CandidateScore(each.logprob, list(each.token_ids), list(each.token_logprobs)) for each in scores]
 
     def abort(self, *request_ids: str) -> None:
         self._stub.Abort(pb.AbortRequest(request_ids=request_ids), **self._call_options)
@@ -135,7 +124,11 @@ class Client:
     def reset_prefix_cache(self) -> None:
         self._stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), **self._call_options)
 
-    def _run(self, group: Group, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(
+        self, fields: Callable[..., dict[str, Any]], prompts: list[Any], params: ParamsPerPrompt, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        group = Group()
+        build_each(prompts, params, lambda prompt, settings: group.add(fields(group.images, prompt), settings))
         finished = (answer for answer in self._answers(group) if answer.finished) if group else ()
         progress = tqdm(finished, total=len(group), desc="Generating", unit="prompt", disable=not use_tqdm)
         return [answer.output() for answer in sorted(progress, key=lambda answer: answer.index)]

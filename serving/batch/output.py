@@ -73,9 +73,6 @@ class Stamp:
     def job(self) -> str:
         return hashlib.sha256(json.dumps([self.input, self.settings], sort_keys=True).encode()).hexdigest()[:16]
 
-    def for_line(self, number: int) -> dict[str, Any]:
-        return {"version": self.version, "line": number, "input": self.input, "settings": self.settings}
-
     def line_of(self, row: Any) -> int:
         """The line that a row of this job answers. For any other row, a ValueError that completes "The row ..."."""
         stamp = row.get(STAMP_KEY) if isinstance(row, dict) else None
@@ -120,7 +117,7 @@ def _row(stamp: Stamp, number: int, custom_id: str | None, response: object, err
         "custom_id": custom_id,
         "response": response,
         "error": error,
-        STAMP_KEY: stamp.for_line(number),
+        STAMP_KEY: {"version": stamp.version, "line": number, "input": stamp.input, "settings": stamp.settings},
     }
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hybridlm import CandidateScore, CompletionOutput, Logprob, SamplingParams
+from hybridlm import CompletionOutput, Logprob, SamplingParams
 from hybridlm.engine import (
     Conversation,
     Prompt,
@@ -103,10 +103,6 @@ def score_request(
         else:
             request.candidates.add(token_ids=_token_ids(f"Candidate {index}, which is not text,", candidate))
     return request
-
-
-def candidate_score(score: pb.CandidateScore) -> CandidateScore:
-    return CandidateScore(score.logprob, list(score.token_ids), list(score.token_logprobs))
 
 
 def completion_delta(delta: pb.CompletionDelta) -> CompletionOutput:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from serving.grpc.messages import invalid, sampling_params, set_fields, structur
 from serving.proto import hybridlm_pb2 as pb
 
 type Prompted = pb.GenerateRequest | pb.ScoreRequest
-type _ImageFile = Callable[[pb.Image], bytes]
 
 _MAX_JSON_LENGTH = 1 << 20  # parsing it holds the interpreter's lock
 # The engine's thread queues up to one sequence for each candidate between two steps, while every stream waits.
@@ -26,17 +25,17 @@ def has_images(message: Prompted) -> bool:
 
 def _prompt(message: Prompted, shared_images: list[bytes], max_model_len: int) -> tuple[Any, dict[str, Any]]:
     """A chat's messages with its template's options, or a prompt with none."""
-    fields, image_file = set_fields(message), partial(_image_file, shared_images)
+    fields = set_fields(message)
     salt = fields.get("cache_salt")
     if "chat" in fields:
         if "checkpoint_positions" in fields:
             raise ValueError("checkpoint_positions is not supported for a chat. Put a marker in a message.")
         if "images" in fields:
             raise ValueError("images is not supported for a chat. Put each image in a part of a message.")
-        messages = [_chat_message(each, image_file) for each in message.chat.messages]
+        messages = [_chat_message(each, shared_images) for each in message.chat.messages]
         return messages, {"cache_salt": salt, **_chat_options(message.chat)}
     prompt = {"checkpoint_positions": list(message.checkpoint_positions), "cache_salt": salt}
-    prompt["multi_modal_data"] = {"image": list(map(image_file, message.images))}
+    prompt["multi_modal_data"] = {"image": [_image_file(shared_images, image) for image in message.images]}
     if "text" in fields:
         prompt["prompt"] = fields["text"]
     elif "token_ids" in fields:
@@ -55,19 +54,19 @@ def _chat_options(chat: pb.Chat) -> dict[str, Any]:
     }
 
 
-def _chat_message(message: pb.ChatMessage, image_file: _ImageFile) -> dict[str, Any]:
+def _chat_message(message: pb.ChatMessage, shared_images: list[bytes]) -> dict[str, Any]:
     fields = {"content": "", **set_fields(message)}
     if parts := fields.pop("parts", None):
         if fields["content"]:
             raise ValueError("A message has both content and parts. Give one of them.")
-        fields["content"] = [_content_part(part, image_file) for part in parts]
+        fields["content"] = [_content_part(part, shared_images) for part in parts]
     fields["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
     return fields
 
 
-def _content_part(part: pb.ContentPart, image_file: _ImageFile) -> dict[str, Any]:
+def _content_part(part: pb.ContentPart, shared_images: list[bytes]) -> dict[str, Any]:
     if "image" in set_fields(part):
-        return {"type": "image", "image": image_file(part.image)}
+        return {"type": "image", "image": _image_file(shared_images, part.image)}
     return {"type": "text", "text": part.text}
 
 
