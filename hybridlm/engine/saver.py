@@ -12,8 +12,8 @@ from hybridlm.cache.transfers import Block
 from hybridlm.layers.vision import VisionTower
 from hybridlm.loading.fingerprint import fingerprint, vision_fingerprint
 from hybridlm.models.decoder import Decoder
-from hybridlm.saved_cache.folder import Reader, writing
-from hybridlm.saved_cache.parts import SavedEntries, write_entries
+from hybridlm.saved_cache.folder import Reader, write_save
+from hybridlm.saved_cache.parts import SavedEntries, as_parts
 
 if TYPE_CHECKING:
     from hybridlm.engine.core import Engine
@@ -37,8 +37,8 @@ class CacheSaver:
 
     def save(self, engine: "Engine", path: str | os.PathLike[str]) -> None:
         header = {"dtype": self._model.dtype.name, "model": self._fingerprint, "vision": self._vision_fingerprint}
-        with engine.paused(), writing(_folder(path), header) as writer:
-            write_entries(writer, self._filled_entries(engine), engine.runner.mover.whole)
+        with engine.paused():
+            write_save(_folder(path), header, as_parts(self._filled_entries(engine), engine.runner.mover.whole))
 
     def load(self, engine: "Engine", path: str | os.PathLike[str]) -> None:
         reader = Reader(_folder(path))

@@ -9,8 +9,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,33 +24,22 @@ _MANIFEST = "manifest.json"
 _DATA_NAME = re.compile(r"data-[0-9a-f]{32}")
 
 type Part = dict[str, np.ndarray]
+type Records = list[dict[str, Any]]
 
 
-class Writer:
-    def __init__(self, data: Path) -> None:
-        self._data = data
-        self.parts: list[dict[str, Any]] = []
-
-    def add_part(self, arrays: Part, entries: list[dict[str, Any]]) -> None:
-        save_arrays(self._data / str(len(self.parts)), arrays)
-        self.parts.append({"entries": entries})
-
-
-@contextmanager
-def writing(folder: Path, header: dict[str, Any]) -> Iterator[Writer]:
-    """The save takes effect when the block ends. If the block raises, the folder stays as it was."""
+def write_save(folder: Path, header: dict[str, Any], parts: Iterable[tuple[Part, Records]]) -> None:
+    """The save takes effect at the end. If it raises before that, the folder stays as it was."""
     check_is_ours(folder)
     data = folder.absolute() / f"data-{uuid.uuid4().hex}"
     data.mkdir(parents=True)
     try:
-        yield (writer := Writer(data))
-        files = {str(path.relative_to(data).as_posix()): path for path in sorted(data.rglob("*")) if path.is_file()}
-        body = {
-            **header,
-            "data": data.name,
-            "parts": writer.parts,
-            "files": {n: _hash(p) for n, p in files.items()},
-        }
+        written: list[dict[str, Records]] = []
+        for arrays, records in parts:
+            save_arrays(data / str(len(written)), arrays)
+            written.append({"entries": records})
+            del arrays  # before the next part is made
+        files = {path.relative_to(data).as_posix(): _hash(path) for path in sorted(data.rglob("*")) if path.is_file()}
+        body = {**header, "data": data.name, "parts": written, "files": files}
         draft = data / _MANIFEST
         draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, "sha256": _hash_json(body), "body": body}))
         sync(*data.rglob("*"), data)

@@ -1,7 +1,7 @@
 """Lays the cache's entries out as the arrays and records of a save's parts, and finds them there again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,16 +12,16 @@ from hybridlm.cache.allocators import Keys
 from hybridlm.cache.entries import Entry, SavedLabel
 from hybridlm.cache.transfers import Extent, new_extents
 from hybridlm.runner.pool_access import PAGE_ARRAYS, SLOT_ARRAYS
-from hybridlm.saved_cache.folder import Part, Reader, Writer
+from hybridlm.saved_cache.folder import Part, Reader, Records
 
 _PART_BYTES = 256 << 20
 """A part ends with the entry that takes it past this size. It bounds the host memory that a save or a load needs."""
 
 
-def write_entries(writer: Writer, entries: Iterable[Entry], whole: Callable[[Part], Part]) -> None:
+def as_parts(entries: Iterable[Entry], whole: Callable[[Part], Part]) -> Iterator[tuple[Part, Records]]:
     """`whole` takes arrays from the devices' layout to a single device's, which is the one that is stored."""
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
-    records: list[dict[str, Any]] = []
+    records: Records = []
     size = 0
     for entry in entries:
         pieces = [("tokens", entry.tokens), *((name, np.asarray(array)) for name, array in entry.state.data.items())]
@@ -30,7 +30,7 @@ def write_entries(writer: Writer, entries: Iterable[Entry], whole: Callable[[Par
         # Orbax refuses an empty array, and a part with none. Without a state, an entry may be only a mark.
         pieces = [(name, piece) for name, piece in pieces if piece.size]
         if pieces and size >= _PART_BYTES:
-            writer.add_part(whole(_joined(columns)), records)
+            yield whole(_joined(columns)), records
             columns, records, size = defaultdict(list), [], 0
         for name, piece in pieces:
             columns[name].append(piece)
@@ -38,7 +38,7 @@ def write_entries(writer: Writer, entries: Iterable[Entry], whole: Callable[[Par
         label = entry.label._asdict() | {"reason": entry.label.reason.name.lower()}
         records.append({"parent": entry.parent, "start": entry.start, "length": len(entry.tokens), **label})
     if records:
-        writer.add_part(whole(_joined(columns)), records)
+        yield whole(_joined(columns)), records
 
 
 def _joined(columns: dict[str, list[np.ndarray]]) -> Part:
