@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +31,13 @@ class ConstraintError(Exception):
     """llguidance has given up on an answer, at one of its limits on work or memory."""
 
 
-class MaskAllowance:
-    """Every request waits while the engine's thread makes a mask, so the answers of one request share a limit."""
+class Grammar:
+    """For the answers of one request. Every request waits while a mask is made, so they share a limit on that time."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: "LLMatcher", eos_token_ids: frozenset[int], vocab_size: int) -> None:
+        self.start = start  # never advanced: each answer takes a copy
+        self.eos_token_ids = eos_token_ids
+        self.vocab_size = vocab_size
         self._spare_seconds = _SPARE_MASK_SECONDS
 
     def compute_mask(self, matcher: "LLMatcher") -> bytes:
@@ -48,16 +51,6 @@ class MaskAllowance:
         seconds = time.thread_time() - started
         self._spare_seconds = min(_SPARE_MASK_SECONDS, self._spare_seconds + _SECONDS_PER_MASK - seconds)
         return mask
-
-
-class Grammar(NamedTuple):
-    """For the answers of one request."""
-
-    start: "LLMatcher"
-    """Never advanced: each answer takes a copy."""
-    eos_token_ids: frozenset[int]
-    vocab_size: int
-    allowance: MaskAllowance
 
 
 class GrammarCompiler:
@@ -91,7 +84,7 @@ class GrammarCompiler:
                 self._recent.popitem(last=False)
         if isinstance(start, str):
             raise ValueError(start)
-        return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size, MaskAllowance())
+        return Grammar(start, frozenset(vocabulary.eos_tokens), self._vocab_size)
 
     def _compile_anew(self, form: Form, vocabulary: "LLTokenizer", budget: Budget) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
@@ -138,7 +131,7 @@ class Constraint:
         """A bit for each token, lowest first. Call it before each token is drawn."""
         matcher = self._matcher = self._matcher or self._grammar.start.deep_copy()
         vocab_size, eos_token_ids = self._grammar.vocab_size, self._grammar.eos_token_ids
-        words = np.frombuffer(self._grammar.allowance.compute_mask(matcher), np.uint32)[: mask_words(vocab_size)].copy()
+        words = np.frombuffer(self._grammar.compute_mask(matcher), np.uint32)[: mask_words(vocab_size)].copy()
         if matcher.is_error():
             raise ConstraintError(_shortened(matcher.get_error()))
         for token in (*eos_token_ids, *range(vocab_size, 32 * len(words))):

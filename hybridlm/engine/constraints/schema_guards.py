@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hybridlm.engine.constraints.regex_guards import check_optional_runs
-from hybridlm.engine.constraints.schema_restatements import restate
+from hybridlm.engine.constraints.schema_restatements import DEPENDENCIES, restate
 
 MAX_REFERENCE_DEPTH = 1000
 """References times nesting. llguidance follows references by recursion, and overflows its stack at about twice this."""
@@ -13,15 +13,7 @@ _EXACT = 2**53  # its numbers are doubles
 _NUDGE = 1e-6
 _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 _DATA = ("const", "enum", "default", "examples")
-_BY_NAME = (
-    "properties",
-    "patternProperties",
-    "$defs",
-    "definitions",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-)
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
 _ESCAPE_OR_NEGATED_CLASS = re.compile(r"\\.|\[\^(?!\])", re.S)
 
 

@@ -26,10 +26,10 @@ _ANNOTATIONS = frozenset(
     {"$comment", "default", "deprecated", "description", "examples", "readOnly", "title", "writeOnly"}
 )
 _CONTAINS = ("contains", "minContains", "maxContains")
-_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _FOR_ONE_TYPE = {
     "array": ("uniqueItems", "unevaluatedItems", *_CONTAINS),
-    "object": ("propertyNames", "unevaluatedProperties", *_DEPENDENCIES),
+    "object": ("propertyNames", "unevaluatedProperties", *DEPENDENCIES),
 }
 _CONDITIONAL = frozenset({"anyOf", "oneOf", "if", "dependencies", "dependentSchemas", "$dynamicRef", "$recursiveRef"})
 
@@ -107,7 +107,7 @@ class _Restater:
                 return _Change(("if", "then", "else"))
             case "then" | "else", _ if "if" not in schema:
                 return _Change((keyword,))
-            case _, dict() if keyword in _DEPENDENCIES:
+            case _, dict() if keyword in DEPENDENCIES:
                 return _Change(
                     (keyword,), tuple(_dependency(*item) for item in value.items() if item[1] not in ([], {}))
                 )
