@@ -50,12 +50,12 @@ class BoundaryFinder:
                 break
         return length - 1 if length > 1 else None
 
-    def in_chat(self, chat: Chat, encoded: EncodedText, tokenizer: Tokenizer) -> int | None:
+    def in_chat(self, chat: Chat, encoded: EncodedText) -> int | None:
         """`encoded` is the prompt that `chat` gave."""
         if chat.add_generation_prompt:
             with suppress(ValueError):
-                history = _render(replace(chat, add_generation_prompt=False), tokenizer, self._marker)
-                count = self._count_prefix(history, encoded, tokenizer)
+                history = _render(replace(chat, add_generation_prompt=False), self._marker)
+                count = self._count_prefix(history, encoded, chat.tokenizer)
                 if 0 < count < len(encoded.token_ids):
                     return count
         return self.in_ids(encoded.token_ids)
@@ -83,7 +83,7 @@ def _learn_generation_prompts(tokenizer: Tokenizer, marker: Marker) -> list[list
     """The tokens that the model's template adds to ask for an answer, longest first since one may end in another."""
 
     def tokens(chat: Chat) -> list[int]:
-        return _tokenize(_render(chat, tokenizer, marker), tokenizer)
+        return _tokenize(_render(chat, marker), tokenizer)
 
     prompts: set[tuple[int, ...]] = set()
     question, next_turn = [_message("user", "Hello")], [_message("assistant", "Hi"), _message("user", "Thanks")]
@@ -106,13 +106,13 @@ def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _render(chat: Chat, tokenizer: Tokenizer, marker: Marker) -> str:
+def _render(chat: Chat, marker: Marker) -> str:
     """Markers go before and after rendering, as they do for the prompt itself."""
 
     def strip(text: str) -> str:
         return marker.strip(text)[0]
 
-    return strip(chat.map_strings(strip).render(tokenizer))
+    return strip(chat.map_strings(strip).render())
 
 
 def _tokenize(text: str, tokenizer: Tokenizer) -> list[int]:

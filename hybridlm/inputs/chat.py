@@ -24,6 +24,7 @@ _PRINTED_PART = re.compile(rf"""['"]text['"]: ?['"]{_TRIAL_TEXT}""", re.IGNORECA
 
 @dataclass(frozen=True)
 class Chat:
+    tokenizer: Tokenizer
     messages: list[Any]
     tools: list[Any] | None
     template: str
@@ -44,14 +45,14 @@ class Chat:
         messages, tools, variables = visit([self.messages, self.tools, self.variables])
         return replace(self, messages=messages, tools=tools, variables=variables, template=change(self.template))
 
-    def render(self, tokenizer: Tokenizer) -> str:
+    def render(self) -> str:
         messages = [prepare_message(message, index) for index, message in enumerate(self.messages)]
-        self._fit_roles(tokenizer, messages)
+        self._fit_roles(messages)
         with_parts = {_tried_as(message["role"]) for message in messages if isinstance(message["content"], list)}
-        joined = {role for role in with_parts if not self._reads_parts(tokenizer, role)}
-        return self._apply(tokenizer, [join_parts(m) if _tried_as(m["role"]) in joined else m for m in messages])
+        joined = {role for role in with_parts if not self._reads_parts(role)}
+        return self._apply([join_parts(m) if _tried_as(m["role"]) in joined else m for m in messages])
 
-    def _fit_roles(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> None:
+    def _fit_roles(self, messages: list[dict[str, Any]]) -> None:
         """Turns `developer` into `system` unless the template names it, and refuses a role that it would leave out."""
         roles = dict.fromkeys(message["role"] for message in messages if message["role"] not in _COMMON_ROLES)
         if "developer" in roles and not self._names("developer"):
@@ -61,7 +62,7 @@ class Chat:
                     message["role"] = "system"
         # A template cannot tell apart the roles that it does not name, so one trial speaks for them all.
         if (role := next((role for role in roles if not self._names(role)), None)) is not None:
-            text = self._try(tokenizer, [{"role": role, "content": _TRIAL_TEXT}])
+            text = self._try([{"role": role, "content": _TRIAL_TEXT}])
             if text is not None and _TRIAL_TEXT not in text:
                 raise ValueError(
                     f"The chat template would leave out the messages with the role {describe(role)}. "
@@ -71,7 +72,7 @@ class Chat:
     def _names(self, role: str) -> bool:
         return f'"{role}"' in self.template or f"'{role}'" in self.template
 
-    def _reads_parts(self, tokenizer: Tokenizer, role: str) -> bool:
+    def _reads_parts(self, role: str) -> bool:
         """Where a template expects a string, it fails on a list of parts, prints the list, or leaves it out."""
         question = {"role": "user", "content": [{"type": "text", "text": "?"}]}
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -86,18 +87,18 @@ class Chat:
                 {**message, "tool_call_id": call["id"]},
             ],
         }
-        text = self._try(tokenizer, conversations[role]) or ""
+        text = self._try(conversations[role]) or ""
         return _TRIAL_TEXT in text and not _PRINTED_PART.search(text)
 
-    def _try(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str | None:
+    def _try(self, messages: list[dict[str, Any]]) -> str | None:
         """The text of other messages under this template, or None if it fails on them."""
         with suppress(ValueError):
-            return replace(self, tools=None, continue_final_message=False)._apply(tokenizer, messages)
+            return replace(self, tools=None, continue_final_message=False)._apply(messages)
         return None
 
-    def _apply(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str:
+    def _apply(self, messages: list[dict[str, Any]]) -> str:
         try:
-            text = tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=self.tools,
                 chat_template=self.template,
@@ -153,7 +154,7 @@ def read_chat(
         raise ValueError("The model has no default chat template. Pass one as chat_template.") from None
     if "{" not in template:
         raise ValueError(f"chat_template must be the text of a Jinja template, not {describe(template)}.")
-    return Chat(messages, tools or None, template, variables, add_generation_prompt, continue_final_message)
+    return Chat(tokenizer, messages, tools or None, template, variables, add_generation_prompt, continue_final_message)
 
 
 def _plain_copy(root: Any, max_values: int) -> Any:

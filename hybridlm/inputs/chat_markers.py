@@ -15,7 +15,6 @@ from typing import Any
 from hybridlm.inputs.chat import Chat
 from hybridlm.inputs.marker import Marker, check_marker_count
 from hybridlm.inputs.text import EncodedText, TextEncoder
-from hybridlm.inputs.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -32,21 +31,19 @@ class _Site:
     offset: int
 
 
-def encode_marked_chat(
-    chat: Chat, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker
-) -> tuple[EncodedText, list[int]]:
+def encode_marked_chat(chat: Chat, encoder: TextEncoder, marker: Marker) -> tuple[EncodedText, list[int]]:
     """The chat's text and tokens without its markers, and their checkpoints."""
     for size in _EXCERPT_SIZES:
-        _check_excerpt(chat, size, tokenizer, encoder, marker)
+        _check_excerpt(chat, size, encoder, marker)
     chat, sites = _strip(chat, marker)
-    rendered = chat.render(tokenizer)
+    rendered = chat.render()
     # Markers can also come into being while rendering, as from escapes in a tool call's JSON.
     text, late_offsets = marker.strip(rendered)
     encoded = encoder.encode(text, add_special_tokens=False)
 
     offsets = list(late_offsets)
     for site in sites:
-        found = _locate(site, chat, tokenizer, rendered)
+        found = _locate(site, chat, rendered)
         # A marker in the template counts on every pass of a loop. Later copies of a message follow text that differs.
         offsets += [
             marker.shift(offset, late_offsets) for offset in (found if site.text is chat.template else found[:1])
@@ -71,7 +68,7 @@ def _strip(chat: Chat, marker: Marker) -> tuple[Chat, list[_Site]]:
     return chat.map_strings(strip), sites
 
 
-def _check_excerpt(chat: Chat, size: int, tokenizer: Tokenizer, encoder: TextEncoder, marker: Marker) -> None:
+def _check_excerpt(chat: Chat, size: int, encoder: TextEncoder, marker: Marker) -> None:
     """Very many messages or parts take seconds to render. If an excerpt does not fit, neither does the whole."""
     messages = [
         {**message, "content": _excerpt(message["content"], size)}
@@ -83,7 +80,7 @@ def _check_excerpt(chat: Chat, size: int, tokenizer: Tokenizer, encoder: TextEnc
         return
     excerpt, _ = _strip(replace(chat, messages=messages), marker)
     try:
-        text = excerpt.render(tokenizer)
+        text = excerpt.render()
     except ValueError:
         return
     encoder.guard.check(marker.strip(text)[0])
@@ -94,12 +91,12 @@ def _excerpt(items: list[Any], size: int) -> list[Any]:
     return items if len(items) <= 2 * size else [items[0], *items[-size:]]
 
 
-def _locate(site: _Site, chat: Chat, tokenizer: Tokenizer, rendered: str) -> list[int]:
+def _locate(site: _Site, chat: Chat, rendered: str) -> list[int]:
     """The offsets in `rendered` at which the marker appears."""
     # Digits survive escaping and changes of case. The tag's first digit occurs once, so it cannot overlap itself.
     tag = next(tag for number in count(0o5271643052716) if (tag := f"9{number:o}") not in rendered)
     trials = []
-    for parts in _render_with_tag(site, tag, chat, tokenizer):
+    for parts in _render_with_tag(site, tag, chat):
         if "".join(parts) == rendered:
             return list(accumulate(map(len, parts[:-1])))
         if len(parts) > 1:
@@ -115,13 +112,13 @@ def _locate(site: _Site, chat: Chat, tokenizer: Tokenizer, rendered: str) -> lis
     return []
 
 
-def _render_with_tag(site: _Site, tag: str, chat: Chat, tokenizer: Tokenizer) -> Iterator[list[str]]:
+def _render_with_tag(site: _Site, tag: str, chat: Chat) -> Iterator[list[str]]:
     """Renderings split at the tag: in the marker's place, then on each side of white space that it may shield."""
     before, after = site.text[: site.offset], site.text[site.offset :]
     for offset in dict.fromkeys((site.offset, len(before.rstrip()), len(site.text) - len(after.lstrip()))):
         with suppress(ValueError):
             tagged = _replace_string(chat, site.index, site.text[:offset] + tag + site.text[offset:])
-            yield tagged.render(tokenizer).split(tag)
+            yield tagged.render().split(tag)
 
 
 def _replace_string(chat: Chat, index: int, new: str) -> Chat:

@@ -58,7 +58,6 @@ class PromptEncoder:
         if marker is not None and not (isinstance(marker, str) and marker):
             raise ValueError(f"mamba_checkpoint_token must be a non-empty string, not {describe(marker)}.")
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
-        self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_tokens = max_prompt_tokens
         self._marker = Marker(marker, tuple(token.content for token in added))
@@ -87,20 +86,20 @@ class PromptEncoder:
         self, messages: Any, *, cache_salt: str | None = None, budget: Budget | None = None, **template_options: Any
     ) -> TokenizedPrompt:
         """`template_options` are the keywords of `read_chat`."""
-        tokenizer, encoder = self._require_tokenizer()
+        encoder = self._text_encoder()
         check_cache_salt(cache_salt)
-        chat = read_chat(tokenizer, messages, self._max_tokens, **template_options)
+        chat = read_chat(encoder.tokenizer, messages, self._max_tokens, **template_options)
         images = take_images(chat.messages)
         self._images.check_count(len(images))  # before a template fails on them in its own words
-        encoded, checkpoints = encode_marked_chat(chat, tokenizer, encoder, self._marker)
+        encoded, checkpoints = encode_marked_chat(chat, encoder, self._marker)
         expansion = self._expand(encoded.token_ids, checkpoints, images, cache_salt, budget)
-        boundary = self._boundaries.in_chat(chat, encoded, tokenizer) if self._boundaries else None
+        boundary = self._boundaries.in_chat(chat, encoded) if self._boundaries else None
         return _finish(expansion, checkpoints, cache_salt, boundary and expansion.shift(boundary))
 
     def encode_candidate(self, candidate: Any, room: int) -> list[int]:
         """The ids of text, tokenized by itself, or ids as they are. `room` is what the prompt has left."""
         if isinstance(candidate, str):
-            _, encoder = self._require_tokenizer()
+            encoder = self._text_encoder()
             text, _ = self._marker.strip(candidate)
             token_ids = encoder.encode_continuation(text) if text else []
         else:
@@ -117,7 +116,7 @@ class PromptEncoder:
         return self._images.expand(token_ids, [], [], None, Budget()).token_ids  # refuses placeholders
 
     def _from_text(self, marked: str, positions: list[int]) -> tuple[list[int], list[int]]:
-        _, encoder = self._require_tokenizer()
+        encoder = self._text_encoder()
         text, offsets = self._marker.strip(marked)
         if not text:
             return [], []
@@ -150,10 +149,10 @@ class PromptEncoder:
         check_vocabulary(token_ids, self._vocab_size)
         return self._images.expand(token_ids, checkpoints, images, salt, budget or Budget())
 
-    def _require_tokenizer(self) -> tuple[Tokenizer, TextEncoder]:
-        if self._tokenizer is None or self._text is None:
+    def _text_encoder(self) -> TextEncoder:
+        if self._text is None:
             raise ValueError("The model has no tokenizer, so it cannot take text or chats. Pass prompt_token_ids.")
-        return self._tokenizer, self._text
+        return self._text
 
 
 def _finish(expansion: Expansion, checkpoints: list[int], salt: str | None, boundary: int | None) -> TokenizedPrompt:

@@ -43,7 +43,7 @@ class TextEncoder:
         normalizer = tokenizer.backend_tokenizer.normalizer
         self.max_tokens = max_tokens
         self.guard = LengthGuard(tokenizer, max_tokens, lambda text: len(self._tokenize(text, False)))
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._composes = normalizer is not None and "\u00e9" in normalizer.normalize_str("e\u0301")
 
     def encode(self, text: str, *, add_special_tokens: bool) -> EncodedText:
@@ -56,14 +56,14 @@ class TextEncoder:
     def encode_continuation(self, text: str) -> list[int]:
         """Ids to follow others. SentencePiece's kind of tokenizer would put a space before a text that stands alone."""
         token_ids = self.encode(text, add_special_tokens=False).token_ids
-        if is_byte_level(self._tokenizer):
+        if is_byte_level(self.tokenizer):
             return token_ids
         before, joined = (self._tokenize(each, False).ids for each in ("\n", f"\n{text}"))
         return joined[len(before) :] if joined[: len(before)] == before else token_ids
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> Any:
         # The back end keeps the truncation and padding of its last caller. Going through the tokenizer resets them.
-        batch = self._tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
+        batch = self.tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
         return batch.encodings[0]
 
 
@@ -123,11 +123,8 @@ class LengthGuard:
         self._check_sum(self._count_tokens(piece) - self._width for piece in _pieces(text))
 
     def _check_sum(self, counts: Iterator[int]) -> None:
-        total = 0
-        for count in counts:
-            total += count
-            if total > self._limit:
-                raise too_long(self._limit)
+        if any(total > self._limit for total in accumulate(counts)):
+            raise too_long(self._limit)
 
     def _normalized(self, piece: str) -> bytes:
         data = piece.encode()

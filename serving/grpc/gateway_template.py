@@ -62,7 +62,7 @@ class OpenThought:
 def render_question(tokenizer: Tokenizer, *, add_generation_prompt: bool = True, **variables: bool) -> str:
     """The prompt for a chat of one message. Raises ValueError if there is no template, or it fails."""
     options: dict[str, Any] = {"add_generation_prompt": add_generation_prompt, "chat_template_kwargs": variables}
-    return read_chat(tokenizer, [{"role": "user", "content": "Hello"}], 0, **options).render(tokenizer)
+    return read_chat(tokenizer, [{"role": "user", "content": "Hello"}], 0, **options).render()
 
 
 def _generation_prompt(tokenizer: Tokenizer, *, enable_thinking: bool) -> str:
