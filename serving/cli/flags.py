@@ -12,14 +12,8 @@ from hybridlm.engine import Options
 # Unlike `SamplingParams`, a command gives a whole answer by default, and the same one each time.
 _TERMINAL_DEFAULTS: Mapping[str, Any] = MappingProxyType({"max_tokens": 512, "temperature": 0})
 _SAMPLING_FLAGS = (
-    ("max_tokens", int),
-    ("temperature", float),
-    ("top_p", float),
-    ("top_k", int),
-    ("min_p", float),
-    ("presence_penalty", float),
-    ("frequency_penalty", float),
-    ("repetition_penalty", float),
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 
 
@@ -43,13 +37,14 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "The model's generation_config.json may change these defaults.")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
     defaults = SamplingParams(**_TERMINAL_DEFAULTS)
-    for name, kind in _SAMPLING_FLAGS:
-        group.add_argument(flag_name(name), type=kind, help=f"default: {getattr(defaults, name)}")
+    for name in _SAMPLING_FLAGS:
+        default = getattr(defaults, name)
+        group.add_argument(flag_name(name), type=type(default), help=f"default: {default}")
 
 
 def sampling_params(arguments: Namespace, model_defaults: Mapping[str, Any] | None = None) -> SamplingParams:
     """A flag that is given wins over the model's default, and that over ours."""
-    given = {name: value for name, _ in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
     return SamplingParams(stop=arguments.stop, **{**_TERMINAL_DEFAULTS, **(model_defaults or {}), **given})
 
 
