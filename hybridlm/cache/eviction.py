@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from hybridlm.cache.label import Reason
@@ -32,9 +32,6 @@ class Ranking[Item]:
 
     def __contains__(self, item: Item) -> bool:
         return item in self._entries
-
-    def __iter__(self) -> Iterator[Item]:
-        return iter(self._entries)
 
     def set(self, item: Item, key: Any) -> None:
         self._entries[item] = (key, next(self._order), item)
