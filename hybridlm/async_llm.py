@@ -14,7 +14,7 @@ from hybridlm.engine import arguments
 from hybridlm.engine.arguments import Conversation
 from hybridlm.engine.call import Call, Submission
 from hybridlm.engine.core import Engine
-from hybridlm.engine.deltas import GrowingOutput
+from hybridlm.engine.deltas import Completions
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
@@ -136,14 +136,18 @@ class AsyncLLM:
             if not call.requests:  # aborted while it was being built
                 output = RequestOutput(submission.request_id, None, [], (await call.read())[0].deltas, True, 0)
             else:
-                growing, ranks_prompt = GrowingOutput(call.requests[0]), given.prompt_logprobs is not None
+                request, ranked = call.requests[0], None
+                joined = Completions(given.n, with_logprobs=given.logprobs is not None)
                 while True:
                     for delta in (await call.read())[0].deltas:
-                        growing.add(delta)
-                    if ranks_prompt and growing.request.has_results:
-                        await asyncio.to_thread(growing.request.prompt_logprobs)  # slow the first time
-                        ranks_prompt = False
-                    if (output := growing.output()).finished:
+                        joined.add(delta)
+                    if ranked is None and given.prompt_logprobs is not None and request.has_results:
+                        ranked = await asyncio.to_thread(request.prompt_logprobs)
+                    ids, cached, ended = request.prompt.token_ids, request.num_cached_tokens, not joined.num_unfinished
+                    output = RequestOutput(
+                        request.request_id, request.text, ids, joined.copies(), ended, cached, ranked
+                    )
+                    if ended:
                         break
                     reader: Any = asyncio.current_task()
                     reader.add_done_callback(drop_if_cancelled)

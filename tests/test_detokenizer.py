@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridlm.engine.deltas import Deltas
+from hybridlm import SamplingParams
 from hybridlm.engine.detokenizer import Detokenizer, Vocabulary, token_text
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.model_info import ModelInfo
@@ -17,7 +17,9 @@ from tests.inputs.support import demo_tokenizer, ids_of, seeded, texts
 class Reader(Detokenizer):
     """Takes the text after every token."""
 
-    text = ""
+    def __init__(self, vocabulary, **settings):
+        super().__init__(vocabulary, SamplingParams(**settings))
+        self.text = ""
 
     def append(self, *arguments, **options):
         stop = super().append(*arguments, **options)
@@ -57,6 +59,10 @@ def test_random_ids_decode_as_the_tokenizer_does(skip):
         feed(detokenizer, ids)
         detokenizer.finish()
         assert detokenizer.text == demo_tokenizer().decode(ids, skip_special_tokens=skip)
+
+        without_stops = Detokenizer(vocabulary(), SamplingParams(skip_special_tokens=skip))
+        pieces = [without_stops.decode(part) for part in (*([each] for each in ids[:20]), [], ids[20:])]
+        assert "".join(pieces) + without_stops.finish() + without_stops.finish() == detokenizer.text
 
 
 def test_a_character_appears_whole_and_at_once():
@@ -210,7 +216,5 @@ def test_an_answer_a_token_and_a_candidate_keep_their_own_leading_space():
 
     model = ModelInfo(tokenizer, len(tokenizer), frozenset(), 9, 0, True, str)
     request = RequestFactory(model, None, 0, find_boundary=False).from_prompt("a", None)
-    request.sequences[0].tokens = [*request.prompt.token_ids, 5, 5]
-    (deltas := Deltas()).note_end(request.sequences[0], request, "length")
-    (delta,) = deltas
-    assert delta.text == " a a"
+    request.sequences[0].answer = [5, 5]
+    assert request.output().outputs[0].text == " a a"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from hybridlm import LLM, SamplingParams
-from hybridlm.engine.detokenizer import Detokenizer
+from hybridlm.engine.request import Request
 from hybridlm.loading.model_files import DEMO_FOLDER
 from tests.demo import EXAMPLE, GREEDY, KETTLE, LIMITS, MARKER, demo_llm
 
@@ -94,11 +94,11 @@ def test_with_checkpoints_off_the_marker_is_text():
 
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_while_a_step_makes_its_text_doubles_none(llm, monkeypatch):
-    params, decode = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True), Detokenizer.decode
+    params, read = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True), Request.read_text
     (expected,) = llm.generate(KETTLE, params)
     llm.engine.add_request("a", KETTLE, params)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Detokenizer, "decode", lambda *a: (decode(*a), signal.raise_signal(signal.SIGINT))[0])
+        patch.setattr(Request, "read_text", lambda *a: (read(*a), signal.raise_signal(signal.SIGINT))[0])
         while llm.engine.has_unfinished_requests():
             llm.engine.step()
     while llm.engine.has_unfinished_requests():

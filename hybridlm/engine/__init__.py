@@ -10,7 +10,7 @@ from hybridlm.engine.arguments import (
 )
 from hybridlm.engine.call import Call, SlowReader, Submission, Update
 from hybridlm.engine.core import Engine
-from hybridlm.engine.deltas import Completions, Delta, GrowingOutput
+from hybridlm.engine.deltas import Completions, Delta
 from hybridlm.engine.factory import RequestFactory
 from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start

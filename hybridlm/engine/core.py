@@ -15,10 +15,9 @@ import numpy as np
 
 from hybridlm.cache import PrefixCache
 from hybridlm.engine.constraints.matching import ConstraintError
-from hybridlm.engine.deltas import Deltas
 from hybridlm.engine.factory import RequestFactory
-from hybridlm.engine.interrupts import deferred_interrupt
-from hybridlm.engine.request import Request
+from hybridlm.engine.interrupts import Interrupts
+from hybridlm.engine.request import Changes, Request
 from hybridlm.engine.saver import CacheSaver
 from hybridlm.outputs import FinishReason, Stats
 from hybridlm.runner.runner import Runner
@@ -46,13 +45,14 @@ class Engine:
         self.model = factory.model
         self.runner = runner
         self.scheduler = Scheduler(limits)
+        self.interrupts = Interrupts()
         self._limits = limits
         self._saver = saver
         self._open: dict[Sequence, Request] = {}
         self._constrained: set[Sequence] = set()
         self._abandoned: list[Request] = []
         self._in_flight: _Pass | None = None
-        self._deltas = Deltas()  # what the next step to return will report
+        self._changes: Changes = {}  # what the next step to return will report
         self._lock = threading.RLock()
         self._busy = 0  # how many changes and pauses this thread is inside
         # One integer object for each id. Answers then take less memory, and copy faster in the processor's cache.
@@ -64,25 +64,25 @@ class Engine:
     def idle(self) -> bool:
         """Whether `step` has nothing to do or to report."""
         with self._lock:
-            return not (self._open or self._in_flight or self._deltas.requests)
+            return not (self._open or self._in_flight or self._changes)
 
     def submit(self, requests: Iterable[Request], *, stream: bool = False) -> None:
         """Queue requests of `factory`. Those submitted between the same two steps share their prefixes.
 
-        With `stream`, every step reports their new tokens. Without it, each completion has one delta, at its end.
+        With `stream`, every step reports the completions that have grown. Without it, each is reported at its end.
         """
         with self._change():
             for request in requests:
                 request.streams = stream
                 if not request.sequences:  # it has no candidates to score
-                    self._deltas.note_end(Sequence([], 0, np.empty(0, bool)), request, "stop")
+                    self._changes[Sequence([], 0, np.empty(0, bool), finish_reason="stop")] = request
                 self._constrained.update(request.constraints)
                 for sequence in request.sequences:
                     self._open[sequence] = request
                     self.scheduler.add(sequence)
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Free what they hold. The next step returns their last deltas. A request that is not open is passed over."""
+        """Free what they hold. The next step reports their ends. A request that is not open is passed over."""
         with self._lock:
             self._abandoned += requests
             # The garbage collector can close a stream in the middle of a step. That step's end then does the work.
@@ -90,8 +90,8 @@ class Engine:
                 with self._change():
                     pass
 
-    def step(self) -> Deltas:
-        """Start a forward pass, take in the one before while it runs, and return a delta for each change.
+    def step(self) -> Changes:
+        """Start a forward pass, take in the one before while it runs, and return what that changed.
 
         If it raises, the open requests end with an error, which the next step reports, and the cache is empty.
         """
@@ -110,8 +110,8 @@ class Engine:
             wait = self.runner.sample(plan, result, masks) if plan.sampled else partial(jax.block_until_ready, result)
             self._in_flight = _Pass(plan.sampled, wait, plan.scored, scores) if plan else None
             self._take_in(previous)
-            deltas, self._deltas = self._deltas, Deltas()
-        return deltas
+            changes, self._changes = self._changes, {}
+        return changes
 
     def stats(self) -> Stats:
         with self._lock:
@@ -162,7 +162,7 @@ class Engine:
     @contextmanager
     def _change(self) -> Iterator[None]:
         """Ctrl-C waits for the change to end. Any other exception may leave it half done, so all starts afresh."""
-        with self._lock, deferred_interrupt():
+        with self._lock, self.interrupts.deferred():
             self._busy += 1
             try:
                 yield
@@ -203,26 +203,26 @@ class Engine:
 
         A seat that is listed several times gets several tokens, in order. Those after its end or a fault are dropped.
         """
-        requests, deltas, broken = self._open, self._deltas, dict[Seat, None]()
+        requests, changes, broken = self._open, self._changes, dict[Seat, None]()
         tokens = self._token_objects.take(samples.tokens, mode="clip").tolist()
         all_finite = bool(samples.finite[: len(seats)].all())
+        num_dropped = 0
         for index, seat, token, logprob in zip(count(), seats, tokens, samples.logprobs.tolist()):
             sequence = seat.sequence
-            if sequence.seat is not seat:
+            if seat.quiet_tokens and all_finite and token not in (request := requests[sequence]).end_token_ids:
+                seat.quiet_tokens -= 1  # nearly every token needs no more than this
+                sequence.tokens.append(token)
+                sequence.answer.append(token)
+            elif not seat.current or seat in broken:
+                num_dropped += 1
                 continue
-            request, length = requests[sequence], len(sequence.tokens) + 1
-            quiet = length < sequence.quiet_below and token not in request.end_token_ids
-            if quiet and all_finite and sequence.leaf.verified:
-                sequence.tokens.append(token)  # nearly every token needs no more than this
-            elif seat in broken or not self._accept(request, seat, token, samples, index):
+            elif not self._accept(request := requests[sequence], seat, token, samples, index):
                 broken[seat] = None
                 continue
-            self._generated_tokens += 1
-            sequence.cumulative_logprob = total = sequence.cumulative_logprob + logprob
+            sequence.cumulative_logprob += logprob
             if request.streams:
-                deltas.requests[sequence], deltas.lengths[sequence], deltas.totals[sequence] = request, length, total
-            if not quiet and (reason := request.reason_to_end(sequence)):
-                self._retire(sequence, reason)
+                changes[sequence] = request
+        self._generated_tokens += len(seats) - num_dropped - len(broken)
         return broken
 
     def _accept(self, request: Request, seat: Seat, token: int, samples: Any, index: int) -> bool:
@@ -231,12 +231,17 @@ class Engine:
         if not samples.finite[index] or (sequence.queries and not self.scheduler.accept_scores(seat)):
             return False
         self.scheduler.accept(seat, token)
+        sequence.answer.append(token)
         if sequence.logprobs is not None:
             top = zip(samples.top_tokens[index].tolist(), samples.top_logprobs[index].tolist(), strict=True)
             logprob, rank = samples.logprobs.item(index), samples.ranks.item(index)
             sequence.logprobs.append(request.ranking(token, logprob, rank, top))
-        if len(sequence.tokens) == len(sequence.computed) + 1:
+        if len(sequence.answer) == 1:
             self._cached_tokens += request.count_cached_tokens()
+        if reason := request.reason_to_end(sequence):
+            self._retire(sequence, reason)
+        elif request.is_plain:
+            seat.quiet_tokens = sequence.max_length - len(sequence.tokens) - 1
         return True
 
     def _take_scores(self, seats: list[Seat]) -> dict[Seat, None]:
@@ -267,14 +272,13 @@ class Engine:
         request = self._open.pop(sequence)
         self._constrained.discard(sequence)
         request.constraints.pop(sequence, None)
-        sequence.finish_reason = reason
+        # The request may yet wait for thousands of other completions, so it keeps no copy of the prompt.
+        sequence.finish_reason, sequence.tokens = reason, []
         request.num_unfinished -= 1
         if request.has_results:  # a preemption may have had more of the prompt computed
             self._cached_tokens += request.count_cached_tokens()
-        if sequence.draws:
-            self._deltas.note_end(sequence, request, reason)
-        elif not request.num_unfinished:
-            self._deltas.note_end(sequence, request, request.end_of_scoring())
+        if sequence.draws or not request.num_unfinished:
+            self._changes[sequence] = request
 
     def _start_afresh(self) -> None:
         logger.error("A step failed. Open requests end with an error, and the prefix cache is emptied.")

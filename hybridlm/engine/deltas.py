@@ -1,11 +1,10 @@
-"""What a step returns, and how its callers put that together again."""
+"""Answers piece by piece, for readers on other threads, and how those put the pieces together again."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
 
-from hybridlm.engine.request import Request
-from hybridlm.outputs import CompletionOutput, FinishReason, RequestOutput
+from hybridlm.engine.request import Changes, Request
+from hybridlm.outputs import CompletionOutput, FinishReason
 from hybridlm.scheduler import Sequence
 
 
@@ -22,34 +21,36 @@ class Delta(CompletionOutput):
 class Deltas:
     """How far sequences have come. The reader's thread makes the deltas of that, even while the engine goes on.
 
-    Read them once, and before those of a later step. They are kept by column, as an object for each sequence would
-    have the garbage collector run on the engine's thread at every step.
+    Read them once, and before later ones. They are kept by column, as an object for each sequence would have the
+    garbage collector run on the engine's thread at every step.
     """
 
     def __init__(self) -> None:
-        self.requests: dict[Sequence, Request] = {}
-        self.lengths: dict[Sequence, int] = {}  # these three are set together, so they have one order
-        self.totals: dict[Sequence, float] = {}
-        self.ends: dict[Sequence, FinishReason] = {}
+        self.changes: Changes = {}
+        self._lengths: dict[Sequence, int] = {}
+        self._totals: dict[Sequence, float] = {}
+        self._ends: dict[Sequence, FinishReason] = {}
 
-    def note_end(self, sequence: Sequence, request: Request, reason: FinishReason) -> None:
-        self.requests[sequence], self.lengths[sequence] = request, len(sequence.tokens)
-        self.totals[sequence], self.ends[sequence] = sequence.cumulative_logprob, reason
-
-    def update(self, later: Self, only: Container[Request] | None) -> None:
-        """The numbers are totals, so later ones replace earlier ones."""
-        for ours, new in zip(vars(self).values(), vars(later).values(), strict=True):
-            ours |= new if only is None else {key: new[key] for key in new if later.requests[key] in only}
-
-    def rows(self) -> Iterator[tuple[Sequence, Request, int, float]]:
-        return zip(self.requests, self.requests.values(), self.lengths.values(), self.totals.values(), strict=True)
+    def note(self, changes: Changes) -> None:
+        """Call it before the next step. The numbers are totals, so later ones replace earlier ones."""
+        self.changes |= changes
+        lengths, totals = self._lengths, self._totals
+        for sequence in changes:
+            lengths[sequence] = len(sequence.answer)
+            totals[sequence] = sequence.cumulative_logprob
+            if sequence.finish_reason:
+                self._ends[sequence] = sequence.finish_reason
 
     def __iter__(self) -> Iterator[Delta]:
-        for sequence, request, length, total in self.rows():
-            logprobs: Any = None if request.params.logprobs is None else []
-            delta = Delta(sequence.index, "", [], 0.0, logprobs, None, None, request)
-            request.grow(delta, sequence, length, total, self.ends.get(sequence))
-            yield delta
+        for sequence, request in self.changes.items():
+            length, total = self._lengths[sequence], self._totals[sequence]
+            reason = self._ends.get(sequence) if request.candidates is None else request.end_of_scoring()
+            token_ids, logprobs = sequence.answer[sequence.num_read : length], None
+            if sequence.logprobs is not None:
+                logprobs = sequence.logprobs[: len(token_ids)]
+                del sequence.logprobs[: len(token_ids)]
+            text, stop_reason = request.read_text(sequence, length, reason), sequence.stop_reason if reason else None
+            yield Delta(sequence.index, text, token_ids, total, logprobs, reason, stop_reason, request)
 
 
 class Completions:
@@ -72,20 +73,6 @@ class Completions:
             total, end = it.cumulative_logprob, it.finish_reason
             copies.append(CompletionOutput(it.index, it.text, token_ids, total, logprobs, end, it.stop_reason))
         return copies
-
-
-class GrowingOutput(Completions):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request.params.n, with_logprobs=request.params.logprobs is not None)
-        self.request = request
-
-    def output(self) -> RequestOutput:
-        request = self.request
-        ranked = None if request.params.prompt_logprobs is None else request.prompt_logprobs()
-        ids, cached = request.prompt.token_ids, request.num_cached_tokens
-        return RequestOutput(
-            request.request_id, request.text, ids, self.copies(), not self.num_unfinished, cached, ranked
-        )
 
 
 def extend(head: CompletionOutput, delta: CompletionOutput) -> None:

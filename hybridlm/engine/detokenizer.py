@@ -1,11 +1,13 @@
 """Turns generated tokens into text, one at a time, and watches for stop strings."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
+from functools import cache
 from itertools import cycle
 
 from hybridlm.inputs import Tokenizer
 from hybridlm.inputs.tokenizer import is_byte_level, token_bytes
+from hybridlm.sampling_params import SamplingParams
 
 # A character has at most four bytes, so text that is still broken after this many tokens stays broken.
 _MAX_PENDING_TOKENS = 8
@@ -20,16 +22,17 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.is_byte_level = is_byte_level(tokenizer)
         self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.bytes_of = cache(lambda id_: token_bytes(tokenizer.backend_tokenizer.id_to_token(id_) or ""))
         self.pieces: dict[int, str] = {}
-        """The text of the tokens seen so far that are whole characters, and read the same wherever they stand."""
+        """The text of the tokens seen so far that are whole characters and not special."""
 
 
 def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """As it reads after other text."""
     if is_byte_level(tokenizer):
         return str(tokenizer.decode([token_id]))
-    decoder = _WindowDecoder(tokenizer)
-    return decoder.feed(token_id) or decoder.flush()
+    decoder = _WindowDecoder(tokenizer, ())
+    return decoder.feed([token_id]) or decoder.flush()
 
 
 class Detokenizer:
@@ -38,44 +41,35 @@ class Detokenizer:
     A special token that is skipped still counts for the stop strings if one of them spells it out in full.
     """
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        *,
-        stop: Sequence[str],
-        skip_special_tokens: bool,
-        include_stop_str_in_output: bool = False,
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, params: SamplingParams) -> None:
         self._special = vocabulary.special
-        self._skipped = vocabulary.special if skip_special_tokens else {}
-        self._decoder = _ByteDecoder(vocabulary) if vocabulary.is_byte_level else _WindowDecoder(vocabulary.tokenizer)
-        self._stop = tuple(string for string in stop if string)
+        self._skipped = skipped = vocabulary.special if params.skip_special_tokens else {}
+        self._decoder = (
+            _ByteDecoder(vocabulary, skipped)
+            if vocabulary.is_byte_level
+            else _WindowDecoder(vocabulary.tokenizer, skipped)
+        )
+        self.decode = self._decoder.feed
+        """The text that tokens add, for an output that has no stop strings."""
+        self._stop = tuple(string for string in params.stop or () if string)
         self._patterns = self._stop
         """What is searched for: the stop strings, and after them the same again with stand-ins, once there are any."""
         self._stand_ins: dict[int, str] = {}
         self._hide: dict[int, None] = {}
-        self._include_stop = include_stop_str_in_output
+        self._include_stop = params.include_stop_str_in_output
         self._certain: list[str] = []  # a piece for each token
         self._held = ""
-        self._stopped = False
-
-    def decode(self, token_ids: Iterable[int]) -> str:
-        """The text that these tokens add, for an output that has no stop strings."""
-        text = ""
-        for token_id in token_ids:
-            if token_id not in self._skipped:
-                text += self._decoder.feed(token_id)
-        return text
+        self._ended = False
 
     def append(self, token_id: int, *, may_stop: bool = True, shown: bool = True) -> str | None:
         """Returns the stop string that this token completed, if any. No token may follow that.
 
         A token that is not `shown`, such as the one that ends the answer, is treated as a skipped one.
         """
-        new = self._decoder.feed(token_id) if shown and token_id not in self._skipped else self._stand_in(token_id)
+        new = self._decoder.feed([token_id]) if shown and token_id not in self._skipped else self._stand_in(token_id)
         tail, stop = self._held + new, None
         if new and may_stop and (match := self._find_stop(tail)):
-            (start, stop), self._stopped = match, True
+            (start, stop), self._ended = match, True
             certain = tail[:start] + (stop if self._include_stop else "")
         else:
             start = min((_open_match(tail, pattern) for pattern in self._patterns), default=len(tail))
@@ -90,8 +84,9 @@ class Detokenizer:
         return "".join(pieces)
 
     def finish(self) -> str:
-        """What was held back, unless a stop string ended the text."""
-        return "" if self._stopped else (self._held + self._decoder.flush()).translate(self._hide)
+        """What was held back, unless a stop string or an earlier call has ended the text."""
+        has_ended, self._ended = self._ended, True
+        return "" if has_ended else (self._held + self._decoder.flush()).translate(self._hide)
 
     def _stand_in(self, token_id: int) -> str:
         """One character for a special token that a stop string spells out, and nothing for any other token."""
@@ -126,19 +121,21 @@ def _open_match(tail: str, stop: str) -> int:
 class _ByteDecoder:
     """Holds at most three bytes. tokenizers' DecodeStream decodes a whole run of invalid bytes again at each token."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._backend = vocabulary.tokenizer.backend_tokenizer
-        self._pieces = vocabulary.pieces
+    def __init__(self, vocabulary: Vocabulary, skipped: Container[int]) -> None:
+        self._vocabulary, self._pieces = vocabulary, vocabulary.pieces
+        self._skipped = skipped
         self._pending = b""
 
-    def feed(self, token_id: int) -> str:
-        if not self._pending and (text := self._pieces.get(token_id)) is not None:
+    def feed(self, token_ids: Sequence[int]) -> str:
+        is_alone = len(token_ids) == 1 and not self._pending
+        if is_alone and (text := self._pieces.get(token_ids[0])):
             return text
-        held, data = self._pending, self._pending + token_bytes(self._backend.id_to_token(token_id) or "")
+        bytes_of = self._vocabulary.bytes_of
+        data = self._pending + b"".join([bytes_of(each) for each in token_ids if each not in self._skipped])
         text, consumed = codecs.utf_8_decode(data, "replace", False)
         self._pending = data[consumed:]
-        if not held and not self._pending:
-            self._pieces[token_id] = text
+        if is_alone and not self._pending and token_ids[0] not in self._vocabulary.special:
+            self._pieces[token_ids[0]] = text
         return text
 
     def flush(self) -> str:
@@ -148,19 +145,21 @@ class _ByteDecoder:
 class _WindowDecoder:
     """For other vocabularies, where a token's text depends on the token before it, as a leading space does."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: Container[int]) -> None:
         self._backend = tokenizer.backend_tokenizer
+        self._skipped = skipped
         self._join = tokenizer.convert_tokens_to_string
         self._context = ["a"]  # any word keeps a leading space, which SentencePiece drops from the start of a text
         self._pending: list[str] = []
 
-    def feed(self, token_id: int) -> str:
-        if (token := self._backend.id_to_token(token_id)) is None:
-            return ""
-        self._pending.append(token)
-        if len(self._pending) < _MAX_PENDING_TOKENS and self._join(self._pending).endswith("\ufffd"):
-            return ""
-        return self.flush()
+    def feed(self, token_ids: Sequence[int]) -> str:
+        text = ""
+        for token_id in token_ids:
+            if token_id not in self._skipped and (token := self._backend.id_to_token(token_id)) is not None:
+                self._pending.append(token)
+                if len(self._pending) >= _MAX_PENDING_TOKENS or not self._join(self._pending).endswith("\ufffd"):
+                    text += self.flush()
+        return text
 
     def flush(self) -> str:
         new = self._join(self._context + self._pending)[len(self._join(self._context)) :]

@@ -7,19 +7,24 @@ from contextlib import contextmanager
 from types import FrameType
 
 
-@contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Deliver a SIGINT that arrives inside the block when the block ends."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
-        yield  # no Python handler will run here
-        return
-    frames: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
+class Interrupts:
+    def __init__(self) -> None:
+        self._deferring = False  # only the main thread touches it
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Deliver a SIGINT that arrives inside the block when the outermost block ends."""
+        is_outermost = threading.current_thread() is threading.main_thread() and not self._deferring
+        if not is_outermost or not callable(handler := signal.getsignal(signal.SIGINT)):
+            yield  # no Python handler will run here
+            return
+        frames: list[FrameType | None] = []
+        signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+            signal.signal(signal.SIGINT, handler)
+            if frames:
+                handler(signal.SIGINT, frames[0])

@@ -1,7 +1,9 @@
 """A request: a prompt, the sequences that run for it, and the rules that end them."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,19 @@ from hybridlm.engine.detokenizer import Detokenizer
 from hybridlm.engine.model_info import ModelInfo
 from hybridlm.engine.scoring import CandidateTrie, PromptScores
 from hybridlm.inputs import TokenizedPrompt
-from hybridlm.outputs import CandidateScore, CompletionOutput, FinishReason, Logprob, ranked_entry
+from hybridlm.outputs import CandidateScore, CompletionOutput, FinishReason, Logprob, RequestOutput, ranked_entry
 from hybridlm.runner.row_settings import Sampling, TokenRules
 from hybridlm.scheduler import Sequence
 from hybridlm.scheduler.image_layout import cache_keys
+
+type Changes = dict[Sequence, Request]
+"""The completions that have grown or ended. A request that scores candidates is listed once, when it ends."""
 
 
 class Request:
     """It has a sequence for each completion or, if it scores `candidates`, for each branch of their trie.
 
-    Once it is submitted, callers learn of its progress from deltas.
+    A caller reads it in one of two ways: whole with `output`, or piece by piece with `Deltas`.
     """
 
     def __init__(
@@ -42,6 +47,8 @@ class Request:
         self.params = params = rules.params
         self.candidates = candidates
         self.end_token_ids = rules.end_token_ids
+        self.is_plain = grammar is None and not params.stop and params.logprobs is None
+        """Only an end token or the last token of an answer needs a closer look."""
         self.streams = False
         """Whether each step reports its new tokens. If not, a completion is reported once, when it ends."""
         self.arrived_at = time.monotonic()
@@ -65,7 +72,43 @@ class Request:
             self.constraints = {
                 each: Constraint(grammar, self.end_token_ids, params.min_tokens) for each in self.sequences
             }
-        self._detokenizers: dict[Sequence, Detokenizer] = {}  # of the sequences that have begun
+        self._output_before: RequestOutput | None = None
+        self._latest_output: RequestOutput | None = None
+        self._detokenizers: defaultdict[Sequence, Detokenizer] | None = None
+        if model.vocabulary is not None and candidates is None:
+            self._detokenizers = defaultdict(partial(Detokenizer, model.vocabulary, params))
+
+    def output(self) -> RequestOutput:
+        """All of it so far, which later steps do not change. Unless it has finished, no step may run meanwhile."""
+        completions = []
+        for each in self.sequences:
+            answer, reason = each.answer.copy(), each.finish_reason
+            each.text = text = each.text + self.read_text(each, len(answer), reason)
+            logprobs = None if each.logprobs is None else each.logprobs.copy()
+            completions.append(
+                CompletionOutput(each.index, text, answer, each.cumulative_logprob, logprobs, reason, each.stop_reason)
+            )
+        ranked = self.prompt_logprobs()
+        ids, cached = self.prompt.token_ids, self.num_cached_tokens
+        output = RequestOutput(self.request_id, self.text, ids, completions, not self.num_unfinished, cached, ranked)
+        # One old output is freed for each new one. If a caller freed all of a step's at once, their successors would
+        # set off the garbage collector at every step. It usually holds the latest ones until it has the next.
+        self._output_before, self._latest_output = self._latest_output, output
+        return output
+
+    def read_text(self, sequence: Sequence, length: int, reason: FinishReason | None) -> str:
+        """The text that is new in an answer of `length` tokens. The engine may be appending to it on another thread."""
+        start, sequence.num_read = sequence.num_read, length
+        if self._detokenizers is None:
+            return ""
+        detokenizer = self._detokenizers[sequence]
+        if self.params.stop:
+            text = detokenizer.take(length - start)
+        else:
+            text = detokenizer.decode(
+                sequence.answer[start : length - 1 if reason and sequence.hides_last_token else length]
+            )
+        return text + detokenizer.finish() if reason else text
 
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
         return self._prompt_scores.entries if self._prompt_scores and self.has_results else None
@@ -106,41 +149,16 @@ class Request:
         """Look at the token that was just added to the sequence."""
         params, tokens, constraint = self.params, sequence.tokens, self.constraints.get(sequence)
         token = tokens[-1]
-        if constraint is None and not params.stop and params.logprobs is None:
-            sequence.quiet_below = sequence.max_length
         is_end_token = token in self.end_token_ids if constraint is None else constraint.ends_with(token)
         sequence.hides_last_token = is_end_token and not (params.include_stop_str_in_output and constraint is None)
-        if params.stop and (detokenizer := self._detokenizer(sequence)):  # other text is made by `grow`
-            may_stop = len(tokens) - len(self._computed) > params.min_tokens
-            sequence.stop_reason = detokenizer.append(token, may_stop=may_stop, shown=not sequence.hides_last_token)
+        if params.stop and self._detokenizers is not None:  # other text is made when it is read
+            may_stop, shown = len(sequence.answer) > params.min_tokens, not sequence.hides_last_token
+            sequence.stop_reason = self._detokenizers[sequence].append(token, may_stop=may_stop, shown=shown)
         if is_end_token and token in self._rules.stop_token_ids:
             sequence.stop_reason = token
         if is_end_token or sequence.stop_reason is not None or (constraint is not None and constraint.complete):
             return "stop"
         return "length" if len(tokens) >= sequence.max_length else None
-
-    def grow(
-        self, output: CompletionOutput, sequence: Sequence, length: int, total: float, reason: FinishReason | None
-    ) -> None:
-        """Add what a completion had gained by `length`. The engine may be appending to it on another thread."""
-        output.cumulative_logprob, output.finish_reason = total, reason
-        if self.candidates is not None:
-            return
-        token_ids = sequence.tokens[sequence.reported_length : length]
-        sequence.reported_length = length
-        output.token_ids += token_ids
-        if sequence.logprobs is not None and output.logprobs is not None:
-            output.logprobs += sequence.logprobs[: len(token_ids)]
-            del sequence.logprobs[: len(token_ids)]
-        if detokenizer := self._detokenizers.get(sequence) or self._detokenizer(sequence):
-            if self.params.stop:
-                output.text += detokenizer.take(len(token_ids))
-            else:
-                output.text += detokenizer.decode(token_ids[:-1] if reason and sequence.hides_last_token else token_ids)
-            if reason:
-                output.text += self._detokenizers.pop(sequence).finish()
-        if reason:  # the request may yet wait for thousands of other completions, so it keeps no copy of the prompt
-            output.stop_reason, sequence.tokens = sequence.stop_reason, []
 
     def end_of_scoring(self) -> FinishReason:
         """Scores come all or none. A sequence that fails has the others aborted, so an error outweighs an abort."""
@@ -174,13 +192,3 @@ class Request:
             Sequence(keys, max_length, index=index, logprobs=None if params.logprobs is None else [], **shared)
             for index in range(params.n)
         ]
-
-    def _detokenizer(self, sequence: Sequence) -> Detokenizer | None:
-        if sequence not in self._detokenizers and self._model.vocabulary is not None:
-            self._detokenizers[sequence] = Detokenizer(
-                self._model.vocabulary,
-                stop=self.params.stop or (),
-                skip_special_tokens=self.params.skip_special_tokens,
-                include_stop_str_in_output=self.params.include_stop_str_in_output,
-            )
-        return self._detokenizers.get(sequence)

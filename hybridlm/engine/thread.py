@@ -17,7 +17,7 @@ from hybridlm.engine.arguments import check_request_id
 from hybridlm.engine.call import Call, Cohort, Lane, Lanes, Submission
 from hybridlm.engine.core import Engine
 from hybridlm.engine.deltas import Delta, Deltas
-from hybridlm.engine.request import Request
+from hybridlm.engine.request import Changes, Request
 
 logger = logging.getLogger(__name__)
 
@@ -161,12 +161,12 @@ class EngineThread(threading.Thread):
         if commands:
             self.stats = engine.stats()
         if not engine.idle:
-            deltas = engine.step()
+            changes = engine.step()
             self.stats = engine.stats()
             with self._lock:
                 links = [link for link in self._links.values() if link.readers]
-            for link in links if deltas.requests else ():
-                link.post(deltas, shared=len(links) > 1)
+            for link in links:
+                link.post(changes if len(links) == 1 else link.own(changes))
         return True
 
     def _check_running(self) -> None:
@@ -192,6 +192,7 @@ class Link:
         self.readers: dict[Request, tuple[Call, int]] = {}
         self._lock = threading.Lock()
         self._deltas = Deltas()
+        self._will_hand_out = False
 
     def cohort(self, lane: Lane) -> Cohort:
         """The same one for all who ask before the loop's next pass, as the tasks of a `gather` do."""
@@ -208,12 +209,16 @@ class Link:
         for call, requests in calls.items():
             call.note_queued(requests)
 
-    def post(self, deltas: Deltas, *, shared: bool) -> None:
-        """The engine's thread calls it. `shared` deltas may be for other loops too."""
+    def own(self, changes: Changes) -> Changes:
+        return {sequence: request for sequence, request in changes.items() if request in self.readers}
+
+    def post(self, changes: Changes) -> None:
+        """The engine's thread calls it."""
         with self._lock:
-            if not self._deltas.requests:
+            if changes and not self._will_hand_out:
+                self._will_hand_out = True
                 self.soon(self._hand_out)
-            self._deltas.update(deltas, self.readers if shared else None)
+            self._deltas.note(changes)
 
     def soon(self, function: Callable[..., object], *arguments: object) -> None:
         """Any thread may call it."""
@@ -221,8 +226,18 @@ class Link:
             self._loop.call_soon_threadsafe(function, *arguments)
 
     def _hand_out(self) -> None:
+        """Readers and engine share the interpreter lock, so the readers rest for as long as their round has taken."""
         with self._lock:
             waiting, self._deltas = self._deltas, Deltas()
+            self._will_hand_out = bool(waiting.changes)
+        if waiting.changes:
+            start = time.thread_time()
+            try:
+                self._deliver(waiting)
+            finally:  # this comes after the readers that were woken
+                self._loop.call_soon(lambda: self._loop.call_later(time.thread_time() - start, self._hand_out))
+
+    def _deliver(self, waiting: Deltas) -> None:
         deltas = [delta for delta in waiting if delta.request in self.readers]  # others are of loops that have closed
         if self.thread.observe is not None:
             self.thread.observe(deltas)

@@ -1,6 +1,6 @@
 """How a device program is named, described for compiling, and given a module's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -40,5 +40,5 @@ class FlatModule[M: nnx.Module]:
         params = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Parameter))
         self.splits = jax.tree.leaves([param.splits for param in params])
 
-    def rebuild(self, weights: list[jax.Array]) -> M:
+    def rebuild(self, weights: Sequence[jax.Array | None]) -> M:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))

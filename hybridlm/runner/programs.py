@@ -27,6 +27,9 @@ from pallas_kernels import Backend
 # design. The workspace has been planned already.
 COMPILER_OPTIONS = MappingProxyType({"xla_disable_hlo_passes": "rematerialization"})
 
+type HeadWeights = dict[int, jax.Array]
+"""By their index among all weights."""
+
 
 class Memory(NamedTuple):
     """What a forward pass updates in place."""
@@ -52,9 +55,10 @@ class Programs:
         self.tower = tower
         self._model = FlatModule(model)
         self.weights = self._model.weights
-        # A call pays for each argument, so the programs that only compute logits get None for the layers' weights.
+        # A call pays for each argument, so the programs that only compute logits get no layer's weights.
         in_layers = {id(leaf) for leaf in jax.tree.leaves(model.layers)}
-        self.head_weights = [None if id(weight) in in_layers else weight for weight in self.weights]
+        self.head_weights = {index: each for index, each in enumerate(self.weights) if id(each) not in in_layers}
+        self._head_splits = {index: self._model.splits[index] for index in self.head_weights}
         self._pool_splits = model.config.pool_splits(pool_sizes(limits))
         self._memory_splits = Memory(self._pool_splits, *cast(Any, [REPLICATED] * 2))
         self.block_splits = pool_access.block_splits(self._pool_splits)
@@ -139,10 +143,10 @@ class Programs:
                 residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
                 words = np.zeros((program.size, NUM_WORDS), np.int32)
                 arguments = state, self.head_weights, residual, words, self.empty_masks(program.size)
-                return Definition(self._sample, arguments, splits=(REPLICATED, self._model.splits, *[REPLICATED] * 3))
+                return Definition(self._sample, arguments, splits=(REPLICATED, self._head_splits, *[REPLICATED] * 3))
             case "score":
                 operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [])
-                return Definition(self._score, operands, (), (REPLICATED, self._model.splits, REPLICATED))
+                return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
             case "write_page_table":
                 return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
             case "set_sampler_row":
@@ -212,19 +216,22 @@ class Programs:
     def _sample(
         self,
         state: sampler.SamplerState,
-        weights: list[jax.Array],
+        weights: HeadWeights,
         residual: jax.Array,
         words: jax.Array,
         masks: jax.Array,
     ) -> tuple[jax.Array, sampler.SamplerState]:
         inputs = sampler_inputs(words)
-        logits = self._model.rebuild(weights).logits(residual[: len(inputs.row)])
+        logits = self._logits(weights, residual[: len(inputs.row)])
         samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
         return Wire(samples).pack(samples), state
 
-    def _score(self, residual: jax.Array, weights: list[jax.Array], inputs: scorer.ScoreInputs) -> scorer.ScoreOutputs:
-        logits = self._model.rebuild(weights).logits(residual[inputs.places])
+    def _score(self, residual: jax.Array, weights: HeadWeights, inputs: scorer.ScoreInputs) -> scorer.ScoreOutputs:
+        logits = self._logits(weights, residual[inputs.places])
         return scorer.score(logits, inputs, self._num_ranked)
+
+    def _logits(self, weights: HeadWeights, residual: jax.Array) -> jax.Array:
+        return self._model.rebuild([weights.get(index) for index in range(len(self.weights))]).logits(residual)
 
 
 def pool_sizes(limits: Limits) -> PoolSizes:

@@ -143,7 +143,7 @@ class Placement:
             if extended is None:
                 return None
             sequence.leaf, unused = extended
-            seat.pages = seat.pages[len(tokens) :]
+            seat.pages, seat.quiet_tokens = seat.pages[len(tokens) :], 0
             seat.duplicate_pages += unused.tolist()
         sequence.leaf.label.add_reason(reason)
         sequence.leaf.label.revive()

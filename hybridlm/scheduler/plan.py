@@ -102,8 +102,9 @@ class Plan:
 
     def check(self) -> None:
         """Raise if two parts that run side by side could race for a slot. No kernel would notice."""
-        writers = dict.fromkeys(self.decodes.slots.tolist(), -1)
-        safe = len(writers) == len(self.decodes)
+        decoded = np.bincount(self.decodes.slots, minlength=ZERO_SLOT + 1)
+        safe = np.count_nonzero(decoded) == len(self.decodes) and not decoded[ZERO_SLOT]
+        writers = dict.fromkeys(self.decodes.slots.tolist(), -1) if self.trees else {}
         for index, tree in enumerate(self.trees):
             safe &= all(writers.setdefault(segment.write_slot, index) == index for segment in tree)
         for index, tree in enumerate(self.trees):

@@ -8,11 +8,12 @@ import numpy as np
 
 from hybridlm.cache import Node, PrefixCache, Reason
 from hybridlm.cache.transfers import Install
+from hybridlm.scheduler.decoding import DecodingRows
 from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.limits import Counters, Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
-from hybridlm.scheduler.plan import Decode, Decodes, Plan
+from hybridlm.scheduler.plan import Plan
 from hybridlm.scheduler.prefill import PrefillPlanner
 from hybridlm.scheduler.sequence import Seat, Sequence
 
@@ -42,9 +43,9 @@ class Scheduler:
         )
         self._arrived: dict[Sequence, None] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._running: dict[Seat, None] = {}  # oldest first
-        # By row, the fields of a `Decode` that stay the same for as long as its seat decodes.
-        self._row_decodes = np.zeros((len(Decode._fields), limits.max_num_seqs), np.int32)
+        self._running: dict[Seat, int] = {}  # with their rows, oldest first
+        self._prefilling: dict[Seat, None] = {}
+        self._decoding = DecodingRows(limits.max_num_seqs, limits.ring_length)
         self._free_rows = list(range(limits.max_num_seqs - 1, -1, -1))
 
     @property
@@ -80,12 +81,13 @@ class Scheduler:
         prefilling, overflow = [], []
         if has_pages and budget:
             self._admit(plan, budget)
-            prefilling = [seat for seat in self._running if seat.prefilling]
+            prefilling = list(self._prefilling)
             overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim)
             for seat in prefilling:
                 if not seat.prefilling:
                     self.images.release(seat)
-                    self._row_decodes[:, seat.row] = Decode(seat.row, 0, 0, seat.slot, 0, seat.sequence.rotary_shift)
+                    del self._prefilling[seat]
+                    self._decoding.start(seat)
         plan.check()
         self.counters.steps += bool(plan)
         plan.transfers = self.cache.take_transfers()
@@ -150,23 +152,14 @@ class Scheduler:
 
         Its results may free pages. And a preempted sequence can resume from its state only if it has its next token.
         """
-        # Without those whose last token has been planned already.
-        decoding = [s for s in self._running if not s.prefilling and s.position + 1 < s.sequence.max_length]
+        decoding, rows = self._decoding.among(self._running)
         self._placement.before_decode(decoding)
         while len(decoding) > self.cache.num_available_pages:
             if any(seat.awaits_token for seat in self._running):
                 return False
             self._preempt(next(reversed(self._running)), back_up=True)
-            decoding = [seat for seat in decoding if seat.current]
-        plan.decodes = Decodes(self._row_decodes.take([seat.row for seat in decoding], axis=1))
-        _, positions, pages, _, ring_counts, _ = plan.decodes.columns
-        pages[:] = self.cache.take_pages(len(decoding))
-        positions[:] = [seat.position for seat in decoding]
-        for seat, page in zip(decoding, pages.tolist(), strict=True):
-            seat.pages.append(page)
-            seat.position += 1
-        for index, seat in enumerate(decoding) if self._limits.ring_length else ():
-            ring_counts[index], seat.ring_count = seat.ring_count, (seat.ring_count + 1) % self._limits.ring_length
+            decoding, rows = self._decoding.among(self._running)
+        plan.decodes = self._decoding.advance(decoding, rows, self.cache.take_pages(len(decoding)))
         plan.sampled += decoding
         return True
 
@@ -200,7 +193,7 @@ class Scheduler:
             pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
             sequence.tokens = sequence.tokens.copy()
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
-            self._running[sequence.seat] = None
+            self._running[sequence.seat], self._prefilling[sequence.seat] = sequence.seat.row, None
             self.images.hold(sequence.seat, images)
             if sequence.boundary_node is not None:
                 self.cache.reserve(sequence.boundary_node)
@@ -222,8 +215,10 @@ class Scheduler:
         self.images.release(seat)
         self.cache.release_pages(np.array(seat.pages + seat.duplicate_pages, np.int32))
         self._free_rows.append(seat.row)
+        self._decoding.stop(seat)
+        self._prefilling.pop(seat, None)
         del self._running[seat]
-        seat.sequence.seat = None
+        seat.sequence.seat, seat.quiet_tokens = None, 0
 
     def _register(self, sequence: Sequence) -> None:
         self._placement.lay_path(sequence)

@@ -85,21 +85,22 @@ class Sequence:
     # The answer so far, which the engine keeps and the scheduler never reads.
     index: int = 0
     """Its place among the completions of its request."""
+    answer: list[int] = field(default_factory=list)
     cumulative_logprob: float = 0.0
+    logprobs: list[dict[int, Logprob]] | None = None
+    """If the request asks for them. A delta takes its own out of this list."""
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    quiet_below: int = 0
-    """Below this length, a token that is no end token needs only to be appended."""
     hides_last_token: bool = False
     """It is an end token, which is no part of the text."""
-    reported_length: int = field(init=False)
-    """How many of `tokens` the caller has: the prompt, and those of the deltas so far."""
-    logprobs: list[dict[int, Logprob]] | None = None
-    """Of the tokens after those, if the request asks for them."""
+
+    # What the caller's thread has read of the answer.
+    num_read: int = 0
+    text: str = ""
+    """Of those tokens, unless deltas have taken it."""
 
     def __post_init__(self) -> None:
         self.first_query = len(self.tokens) - self.draws - len(self.queries)
-        self.reported_length = len(self.tokens)
         self.rotary_shift = rotary_shift(self.images)
 
     def keys(self) -> Keys:
@@ -143,6 +144,9 @@ class Seat:
     ring_count: int = 0
     """How many of those are in its row's ring and not yet in `slot`. Nothing on the device holds this count, so a
     new seat cannot see an old ring."""
+    quiet_tokens: int = 0
+    """So many more tokens need only be appended, unless they are end tokens. The engine sets it. It drops to 0 when
+    the seat is given up, and when the sequence gets a leaf that its next token has to verify."""
 
     @property
     def current(self) -> bool:

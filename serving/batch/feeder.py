@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from hybridlm import SamplingParams
-from hybridlm.engine import Engine, GrowingOutput, PreparedImage, Request
+from hybridlm.engine import Engine, PreparedImage, Request
 from serving.openai.body import Reading
 from serving.openai.requests import num_prompt_logprobs
 
@@ -24,14 +24,14 @@ class Task:
     number: int
     custom_id: str
     reading: Reading
-    outputs: list[GrowingOutput]
+    requests: list[Request]
     num_finished: int = 0
 
 
 class Feeder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Request, tuple[Task, GrowingOutput]] = {}
+        self._open: dict[Request, Task] = {}
         self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
         self._num_sequences = 0
         self._num_bytes = 0
@@ -45,14 +45,11 @@ class Feeder:
                     self._submit(task)
                 if not self._open:
                     return
-                for delta in self._engine.step():
-                    task, output = self._open[delta.request]
-                    output.add(delta)
-                    if not output.num_unfinished:
-                        del self._open[delta.request]
-                        self._account(delta.request, -1)
+                for request in self._engine.step().values():
+                    if not request.num_unfinished and (task := self._open.pop(request, None)):
+                        self._account(request, -1)
                         task.num_finished += 1
-                        if task.num_finished == len(task.outputs):
+                        if task.num_finished == len(task.requests):
                             yield task
         finally:
             self._engine.abort(self._open)
@@ -62,10 +59,10 @@ class Feeder:
         return waiting < MIN_WAITING or (waiting < MAX_WAITING and self._num_bytes < MAX_BYTES)
 
     def _submit(self, task: Task) -> None:
-        for output in task.outputs:
-            self._open[output.request] = task, output
-            self._account(output.request, 1)
-        self._engine.submit(output.request for output in task.outputs)
+        for request in task.requests:
+            self._open[request] = task
+            self._account(request, 1)
+        self._engine.submit(task.requests)
 
     def _account(self, request: Request, sign: int) -> None:
         self._num_sequences += sign * request.params.n

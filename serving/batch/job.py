@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hybridlm.engine import Engine, GrowingOutput, Options, describe, integer, start
+from hybridlm.engine import Engine, Options, describe, integer, start
 from serving.batch.feeder import Feeder, Task
 from serving.batch.input import BadLine, InputFile, open_input, read_entry
 from serving.batch.ledger import Ledger, Place, open_ledger, prefix_key
@@ -146,10 +146,10 @@ class _Run:
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
                     write(error_row(self.stamp, number, custom_id, error))
                 else:
-                    yield Task(number, custom_id, body.reading, list(map(GrowingOutput, requests)))
+                    yield Task(number, custom_id, body.reading, requests)
 
     def _row(self, task: Task, responses: ResponseWriter) -> dict[str, Any]:
-        results = [each.output() for each in task.outputs]
+        results = [each.output() for each in task.requests]
         if any(output.finish_reason == "error" for result in results for output in result.outputs):
             error = BadLine("server_error", "The engine could not finish the answer. Its log has the cause.")
             return error_row(self.stamp, task.number, task.custom_id, error)

@@ -69,9 +69,5 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
     params, queued = SamplingParams(), []
     engine = Stub(stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len)
     with pytest.raises(InterruptedError):
-        next(
-            Feeder(engine).run(
-                Task(1, "a", None, [Stub(request=Stub(params=params, prompt=prompt))]) for prompt in prompts
-            )
-        )
+        next(Feeder(engine).run(Task(1, "a", None, [Stub(params=params, prompt=prompt)]) for prompt in prompts))
     assert len(queued) == expected

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -96,6 +97,30 @@ def test_outputs_grow_and_earlier_ones_stay_as_they_were(threaded, llm, oracle, 
     assert shown == [("a", 1, 1), ("a", 2, 2), ("a", 3, 3)]
     assert [out.finished for out in outputs] == [False, False, True]
     oracle.assert_right(outputs[-1:])
+
+
+def test_the_engine_goes_on_while_readers_rest_after_a_round(threaded, llm, monkeypatch):
+    turn, step = threading.Semaphore(2), llm._core.step
+    monkeypatch.setattr(llm._core, "step", lambda: (turn.acquire(timeout=PATIENCE), step())[1])
+    clock = Mock(return_value=0)
+    monkeypatch.setattr("hybridlm.engine.thread.time", Mock(thread_time=clock, monotonic=time.monotonic))
+
+    async def read():
+        monkeypatch.setattr(asyncio.get_running_loop(), "call_later", call_later := Mock())
+        outputs = threaded.generate(prompt(tokens(9, 1)), greedy(5))
+        first = await anext(outputs)
+        clock.return_value = 7  # what the reader does with an output is part of the round
+        turn.release(100)
+        while threaded.stats().running_sequences:
+            await asyncio.sleep(0)
+        second = asyncio.ensure_future(anext(outputs))
+        await asyncio.wrap_future(threaded.thread.between_steps(lambda _: None))
+        (((seconds, hand_out), _),) = call_later.call_args_list
+        assert (seconds, second.done()) == (7, False)
+        hand_out()
+        return [len(output.outputs[0].token_ids) for output in (first, await second)]
+
+    assert run(read()) == [1, 5]
 
 
 @pytest.mark.parametrize("where", ["in a read", "between reads", "closed"])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from hybridlm.engine.deltas import Deltas
 from tests.engine.support import RING, assert_nothing_is_held, cached, continuation, generate, greedy, prompt
 from tests.prompts import tokens
 
@@ -14,7 +15,8 @@ def run(engine, requests, *, stream):
     engine.submit(requests, stream=stream)
     steps = []
     while not engine.idle:
-        steps.append(list(engine.step()))
+        (deltas := Deltas()).note(engine.step())
+        steps.append(list(deltas))
     return [deltas for deltas in steps if deltas]
 
 

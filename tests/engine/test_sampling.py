@@ -197,9 +197,8 @@ def test_long_lists_of_tokens_are_kept_once(llm, num_prompts, n):
 def test_only_running_completions_have_a_copy_of_the_prompt(llm):
     request = llm._factory.from_prompt({"prompt_token_ids": tokens(300, 1)}, greedy(2, n=60, logprobs=None))
     llm._core.submit([request])
-    deltas = []
     while request.num_unfinished:
         lists = {id(each.tokens) for each in request.sequences if len(each.tokens) >= 300}
         assert len(lists) <= 1 + llm.stats().running_sequences
-        deltas += llm._core.step()
-    assert [len(delta.token_ids) for delta in deltas] == [2] * 60
+        llm._core.step()
+    assert [len(each.token_ids) for each in request.output().outputs] == [2] * 60
