@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -19,6 +20,9 @@ if not shutil.which("nvidia-smi"):
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # On a GPU, several engines and test processes share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tracing makes many objects and little garbage, and a program's source locations cost time to record.
+gc.set_threshold(20_000)
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
@@ -34,6 +38,16 @@ def pytest_collection_modifyitems(config, items):
         group = folder if folder in ("batch", "engine", "server") else f"{folder}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: item.path.parent.name == "kernels")
+
+
+@pytest.fixture
+def unoptimized():
+    """For programs that run only a few steps on the CPU. They compile in three quarters of the time, and run slower."""
+    import jax  # only after the settings above
+
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ def test_the_demo_command(capsys):
     assert apart > 10 * shared
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_the_generate_command(capsys):
     """With the sizes that the engine fits by itself."""
     prompts = [f"{KETTLE}Question: What is the {name}?\nAnswer:" for name in ("color", "price")]

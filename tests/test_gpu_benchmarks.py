@@ -25,15 +25,10 @@ from pallas_kernels import tiles
 from pallas_kernels.recurrent import pallas_decode
 from pallas_kernels.tiles import DecodeTiles
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="toy runs stand in for a GPU")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """Nearly all the time here goes into compiling, and this takes a third off it."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="toy runs stand in for a GPU"),
+    pytest.mark.usefixtures("unoptimized"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -42,6 +42,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_the_recorded_weights_pass_cold_and_from_a_hit(run):
     status, figures = run(long_memory_tensors(tiny_config()))
     assert status == 0, figures

@@ -13,6 +13,7 @@ import pytest
 
 from hybridlm import AsyncLLM, SamplingParams, StructuredOutputsParams
 from hybridlm.engine import RequestFactory
+from tests.demo import LIMITS
 from tests.engine.support import assert_nothing_is_held, cached, greedy, prompt
 from tests.prompts import tokens
 
@@ -291,7 +292,7 @@ def test_a_dropped_one_ends_its_thread(llm):
 
 
 def test_text_chats_scores_and_the_saved_cache_on_the_demo_model(tmp_path):
-    threaded = AsyncLLM("demo", enforce_eager=True)
+    threaded = AsyncLLM("demo", enforce_eager=True, **LIMITS)
     listing = "Product: chair\nColor: blue\nMaterial: oak\nPrice: $60\n"
     chat = [{"role": "system", "content": listing}, {"role": "user", "content": "What is the color?"}]
     choice = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(choice=["red", "blue"]))

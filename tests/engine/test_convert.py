@@ -28,6 +28,7 @@ def convert(model, folder, *flags):
     return folder
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_version_1_keeps_opening_on_any_number_of_devices(family_model):
     assert_same_weights(VERSION_1, family_model("nemotron_h_moe"))
     devices = min(2, jax.local_device_count())

@@ -9,6 +9,8 @@ from benchmarks import experts
 from hybridlm.layers.experts import ExpertsConfig, RouterConfig
 from hybridlm.layers.mlp import MLPConfig
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(4, "float32"), (2048, "bfloat16")])
 def test_temporaries_do_not_grow_with_the_number_of_experts(tokens, dtype):

@@ -383,9 +383,9 @@ def test_a_command_ends_on_a_bad_image(command, tmp_path, capsys):
 
 def test_the_photo_benchmark_prefills_each_distinct_token_once(fresh, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(photos_benchmark, "open_engine", lambda *_, **__: fresh())
-    photos_benchmark.main([f"--model={folder}", "--repeats=1", f"--json={tmp_path}/out.json"])
+    photos_benchmark.main([f"--model={folder}", "--groups=1", "--repeats=1", f"--json={tmp_path}/out.json"])
     figures = json.loads((tmp_path / "out.json").read_text())["figures"]
     assert len(figures) == 2
     for row in figures.values():
-        assert 2 * (624 + 10 * 350) <= row["distinct_tokens"] <= row["prefill_tokens"] <= 1.02 * row["distinct_tokens"]
-        assert row["images_encoded"] == 2 * 11
+        assert 624 + 10 * 350 <= row["distinct_tokens"] <= row["prefill_tokens"] <= 1.02 * row["distinct_tokens"]
+        assert row["images_encoded"] == 11

@@ -98,6 +98,7 @@ def test_generation_config_gives_the_settings_of_a_call_that_has_none(tiny_model
     assert load(folder, generation_config="vllm").get_default_sampling_params() == SamplingParams()
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path):
     write_model(tmp_path, tiny_config())
     engines = [load(tmp_path, load_format="dummy", seed=seed) for seed in (1, 1, 2)]

@@ -160,6 +160,7 @@ def test_pools_are_updated_in_place(make_llm):
 @pytest.mark.parametrize(
     ("dtype", "replay"), grid(quick=[("float32", False), ("bfloat16", True)], full=[("float32", True)])
 )
+@pytest.mark.usefixtures("unoptimized")
 def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
     limits = {"kv_cache_tokens": 200_000, "num_snapshot_slots": 5000, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     runner = LLM(
@@ -172,6 +173,7 @@ def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
             assert program.memory_analysis().alias_size_in_bytes >= sum(sizes), kind
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_nothing_compiles_after_warm_up(tiny_model):
     llm = LLM(
         tiny_model,

@@ -25,6 +25,8 @@ from tests.prompts import recorded_prompts
 from tests.tiny_model import tiny_config, write_model
 from tests.vision_model import tiny_vision_config, write_vision_model
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_variants.npz")
 LONG = recorded_prompts()["long"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}

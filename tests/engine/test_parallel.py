@@ -30,6 +30,8 @@ from tests.prompts import three_level_tree, tokens
 from tests.tiny_model import write_model
 from tests.vision_model import VOCAB_SIZE
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def needs(devices):
     return pytest.mark.skipif(jax.local_device_count() < devices, reason="needs more GPUs")

@@ -155,6 +155,7 @@ def test_8000_repeats_of_one_token(shared_engine, backend):
     assert_matches(DENSE, ["repeats"], generate(llm, [PROMPTS["repeats"]], PARAMS))
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_an_fp8_release(make_llm):
     family = "qwen3_5_moe_fp8"
     assert_matches(family, ["long"], generate(make_llm(family=family), [PROMPTS["long"]], PARAMS))

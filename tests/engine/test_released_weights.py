@@ -1,5 +1,6 @@
 """The main job on released weights from the hub, against what tests/record_transformers_released.py recorded."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,8 @@ def released():
 def test_many_questions_on_one_document(released):
     params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=20)
     first, *others = conversations()
-    results = released.chat([first, *others[:-1]], params, use_tqdm=False)
+    scoring = replace(params, prompt_logprobs=0)
+    results = released.chat([first, *others[:-1]], [scoring] + [params] * len(others[:-1]), use_tqdm=False)
     results += released.chat(others[-1], params, use_tqdm=False)
     prompts = [RECORDED[f"{index}.prompt"].tolist() for index in range(len(results))]
     assert [result.prompt_token_ids for result in results] == prompts
@@ -42,6 +44,5 @@ def test_many_questions_on_one_document(released):
         ours = [[entry[token].logprob for token in row] for entry, row in zip(output.logprobs, likeliest, strict=True)]
         np.testing.assert_allclose(ours, RECORDED[f"{index}.logprobs"], atol=1e-3, rtol=0)
 
-    (scored,) = released.chat(first, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-    ours = [entry[token].logprob for entry, token in zip(scored.prompt_logprobs[1:], prompts[0][1:], strict=True)]
+    ours = [entry[token].logprob for entry, token in zip(results[0].prompt_logprobs[1:], prompts[0][1:], strict=True)]
     np.testing.assert_allclose(ours, RECORDED["0.prompt_logprobs"], atol=1e-3, rtol=0)

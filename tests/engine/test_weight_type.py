@@ -20,6 +20,8 @@ from tests.photos import image_prompt, recorded_image_prompts
 from tests.prompts import recorded_prompts
 from tests.vision_model import VOCAB_SIZE
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "transformers_families.npz")
 DEVICES = min(2, jax.local_device_count())
 GATES = ("in_proj_a.weight", "in_proj_b.weight", "in_proj_dt.weight")

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import traces
+from tests.grid import grid
 from tests.prompts import tokens
 from tests.scheduler.simulation import Simulation, cached_tokens
 
@@ -56,8 +57,9 @@ def test_a_turn_that_several_follow_ups_start_from_stays():
 
 
 @pytest.mark.parametrize(("workload", "most"), [("fan-out", 1.02), ("chat", 1.10), ("agent", 1.10)])
-@pytest.mark.parametrize("open_sessions", [8, pytest.param(24, marks=pytest.mark.slow)])
-def test_traces(workload, most, open_sessions):
+@pytest.mark.parametrize(("open_sessions", "per_place"), grid(quick=[(8, 2)], full=[(8, 3), (24, 3)]))
+def test_traces(workload, most, open_sessions, per_place, monkeypatch):
+    monkeypatch.setattr(traces, "_SESSIONS_PER_PLACE", per_place)
     ratios = traces.compare(workload, open_sessions=open_sessions)
     assert 1 <= ratios["ample"] <= most < ratios["ample, 528 grid"]
     assert ratios["quarter"] < ratios["quarter, LRU"]
