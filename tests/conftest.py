@@ -20,9 +20,8 @@ if not shutil.which("nvidia-smi"):
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # On a GPU, several engines and test processes share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tracing makes many objects and little garbage, and a program's source locations cost time to record.
+# Tracing makes many objects and little garbage.
 gc.set_threshold(20_000)
-os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
