@@ -21,6 +21,8 @@ from hybridlm.engine.request import Changes, Request
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_REST_SECONDS = 0.05  # a round's time includes whatever else the event loop did meanwhile
+
 type Observer = Callable[[list[Delta]], None]
 
 
@@ -86,7 +88,7 @@ class EngineThread(threading.Thread):
         with self._lock:
             calls = list(self._calls)
         for call in calls:
-            call.link.soon(call.fail, failure())
+            call.link.soon(call.link.fail, call, failure())
 
     def between_steps[Result](self, function: Callable[[Engine], Result]) -> Future[Result]:
         """It runs after every submission and abort that came before it."""
@@ -225,19 +227,29 @@ class Link:
         with suppress(RuntimeError):  # the loop is closed, so nobody waits
             self._loop.call_soon_threadsafe(function, *arguments)
 
+    def fail(self, call: Call, failure: Exception) -> None:
+        """What came before the failure is read before it."""
+        self._deliver()
+        call.fail(failure)
+
     def _hand_out(self) -> None:
         """Readers and engine share the interpreter lock, so the readers rest for as long as their round has taken."""
+
+        def rest() -> None:
+            self._loop.call_later(min(time.thread_time() - start, _LONGEST_REST_SECONDS), self._hand_out)
+
         with self._lock:
-            waiting, self._deltas = self._deltas, Deltas()
-            self._will_hand_out = bool(waiting.changes)
-        if waiting.changes:
+            self._will_hand_out = has_news = bool(self._deltas.changes)
+        if has_news:
             start = time.thread_time()
             try:
-                self._deliver(waiting)
-            finally:  # this comes after the readers that were woken
-                self._loop.call_soon(lambda: self._loop.call_later(time.thread_time() - start, self._hand_out))
+                self._deliver()
+            finally:
+                self._loop.call_soon(rest)  # it runs after the readers that were woken
 
-    def _deliver(self, waiting: Deltas) -> None:
+    def _deliver(self) -> None:
+        with self._lock:
+            waiting, self._deltas = self._deltas, Deltas()
         deltas = [delta for delta in waiting if delta.request in self.readers]  # others are of loops that have closed
         if self.thread.observe is not None:
             self.thread.observe(deltas)

@@ -100,7 +100,8 @@ def test_outputs_grow_and_earlier_ones_stay_as_they_were(threaded, llm, oracle, 
     oracle.assert_right(outputs[-1:])
 
 
-def test_the_engine_goes_on_while_readers_rest_after_a_round(threaded, llm, monkeypatch):
+@pytest.mark.parametrize(("busy", "rest", "shuts_down"), [(0.007, 0.007, False), (7, 0.05, True)])
+def test_the_engine_goes_on_while_readers_rest_after_a_round(threaded, llm, monkeypatch, busy, rest, shuts_down):
     turn, step = threading.Semaphore(2), llm._core.step
     monkeypatch.setattr(llm._core, "step", lambda: (turn.acquire(timeout=PATIENCE), step())[1])
     clock = Mock(return_value=0)
@@ -110,15 +111,15 @@ def test_the_engine_goes_on_while_readers_rest_after_a_round(threaded, llm, monk
         monkeypatch.setattr(asyncio.get_running_loop(), "call_later", call_later := Mock())
         outputs = threaded.generate(prompt(tokens(9, 1)), greedy(5))
         first = await anext(outputs)
-        clock.return_value = 7  # what the reader does with an output is part of the round
+        clock.return_value = busy  # what the reader does with an output is part of the round
         turn.release(100)
         while threaded.stats().running_sequences:
             await asyncio.sleep(0)
         second = asyncio.ensure_future(anext(outputs))
         await asyncio.wrap_future(threaded.thread.between_steps(lambda _: None))
         (((seconds, hand_out), _),) = call_later.call_args_list
-        assert (seconds, second.done()) == (7, False)
-        hand_out()
+        assert (seconds, second.done()) == (rest, False)
+        (threaded.shutdown if shuts_down else hand_out)()
         return [len(output.outputs[0].token_ids) for output in (first, await second)]
 
     assert run(read()) == [1, 5]
