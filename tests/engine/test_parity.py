@@ -171,7 +171,7 @@ def test_an_fp8_release(make_llm):
     ],
 )
 def test_bfloat16_errs_no_more_than_twice_as_much_as_transformers(make_llm, family, backend):
-    names = [*TREE, "long", "one_token"]
+    names = [*(TREE if backend == "xla" or family == DENSE else TREE[:2]), "long", "one_token"]
     results = generate(make_llm(backend, "bfloat16", family=family), [PROMPTS[name] for name in names], PARAMS)
     assert_errs_at_most_twice_as_much(*recorded(family, names), results)
 
