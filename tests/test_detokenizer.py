@@ -62,7 +62,7 @@ def test_random_ids_decode_as_the_tokenizer_does(skip):
 
         without_stops = Detokenizer(vocabulary(), SamplingParams(skip_special_tokens=skip))
         pieces = [without_stops.decode(part) for part in (*([each] for each in ids[:20]), [], ids[20:])]
-        assert "".join(pieces) + without_stops.finish() + without_stops.finish() == detokenizer.text
+        assert "".join(pieces) + without_stops.finish() == detokenizer.text
 
 
 def test_a_character_appears_whole_and_at_once():

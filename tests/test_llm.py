@@ -92,6 +92,19 @@ def test_with_checkpoints_off_the_marker_is_text():
     assert llm.get_tokenizer().decode(result.prompt_token_ids) == f"a{MARKER}b"
 
 
+@pytest.mark.parametrize("stop", [None, "never said"])
+def test_only_the_completions_under_way_have_their_text_made(llm, stop):
+    params = SamplingParams(n=40, temperature=0, max_tokens=3, ignore_eos=True, stop=stop)
+    llm.engine.add_request("a", KETTLE, params)
+    request, most = llm.engine._open["a"], 0
+    while llm.engine.has_unfinished_requests():
+        outputs = llm.engine.step()
+        most = max(most, len(request._detokenizers))
+    assert (most, len(request._detokenizers)) == (LIMITS["max_num_seqs"], 0)
+    (text,) = {completion.text for completion in outputs[0].outputs}
+    assert text == llm.get_tokenizer().decode(outputs[0].outputs[0].token_ids, skip_special_tokens=True) != ""
+
+
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_while_a_step_makes_its_text_doubles_none(llm, monkeypatch):
     params, read = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True), Request.read_text

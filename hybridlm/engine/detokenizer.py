@@ -1,4 +1,4 @@
-"""Turns generated tokens into text, one at a time, and watches for stop strings."""
+"""Turns generated tokens into text as they come, and watches for stop strings."""
 
 import codecs
 from collections.abc import Container, Sequence
@@ -59,7 +59,7 @@ class Detokenizer:
         self._include_stop = params.include_stop_str_in_output
         self._certain: list[str] = []  # a piece for each token
         self._held = ""
-        self._ended = False
+        self._stopped = False
 
     def append(self, token_id: int, *, may_stop: bool = True, shown: bool = True) -> str | None:
         """Returns the stop string that this token completed, if any. No token may follow that.
@@ -69,7 +69,7 @@ class Detokenizer:
         new = self._decoder.feed([token_id]) if shown and token_id not in self._skipped else self._stand_in(token_id)
         tail, stop = self._held + new, None
         if new and may_stop and (match := self._find_stop(tail)):
-            (start, stop), self._ended = match, True
+            (start, stop), self._stopped = match, True
             certain = tail[:start] + (stop if self._include_stop else "")
         else:
             start = min((_open_match(tail, pattern) for pattern in self._patterns), default=len(tail))
@@ -84,9 +84,8 @@ class Detokenizer:
         return "".join(pieces)
 
     def finish(self) -> str:
-        """What was held back, unless a stop string or an earlier call has ended the text."""
-        has_ended, self._ended = self._ended, True
-        return "" if has_ended else (self._held + self._decoder.flush()).translate(self._hide)
+        """What was held back, unless a stop string ended the text."""
+        return "" if self._stopped else (self._held + self._decoder.flush()).translate(self._hide)
 
     def _stand_in(self, token_id: int) -> str:
         """One character for a special token that a stop string spells out, and nothing for any other token."""

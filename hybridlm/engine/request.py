@@ -74,7 +74,7 @@ class Request:
             }
         self._output_before: RequestOutput | None = None
         self._latest_output: RequestOutput | None = None
-        self._detokenizers: defaultdict[Sequence, Detokenizer] | None = None
+        self._detokenizers: defaultdict[Sequence, Detokenizer] | None = None  # of the completions under way
         if model.vocabulary is not None and candidates is None:
             self._detokenizers = defaultdict(partial(Detokenizer, model.vocabulary, params))
 
@@ -83,8 +83,9 @@ class Request:
         completions = []
         for each in self.sequences:
             answer, reason = each.answer.copy(), each.finish_reason
-            each.text = text = each.text + self.read_text(each, len(answer), reason)
-            logprobs = None if each.logprobs is None else each.logprobs.copy()
+            if each.num_read < len(answer) or (reason and each in (self._detokenizers or ())):
+                each.text += self.read_text(each, len(answer), reason)
+            text, logprobs = each.text, None if each.logprobs is None else each.logprobs.copy()
             completions.append(
                 CompletionOutput(each.index, text, answer, each.cumulative_logprob, logprobs, reason, each.stop_reason)
             )
@@ -105,10 +106,9 @@ class Request:
         if self.params.stop:
             text = detokenizer.take(length - start)
         else:
-            text = detokenizer.decode(
-                sequence.answer[start : length - 1 if reason and sequence.hides_last_token else length]
-            )
-        return text + detokenizer.finish() if reason else text
+            end = length - 1 if reason and sequence.hides_last_token else length
+            text = detokenizer.decode(sequence.answer[start:end])
+        return text + self._detokenizers.pop(sequence).finish() if reason else text
 
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
         return self._prompt_scores.entries if self._prompt_scores and self.has_results else None

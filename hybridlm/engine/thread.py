@@ -229,8 +229,10 @@ class Link:
 
     def fail(self, call: Call, failure: Exception) -> None:
         """What came before the failure is read before it."""
-        self._deliver()
-        call.fail(failure)
+        try:
+            self._deliver()
+        finally:
+            call.fail(failure)
 
     def _hand_out(self) -> None:
         """Readers and engine share the interpreter lock, so the readers rest for as long as their round has taken."""
