@@ -85,3 +85,26 @@ def test_tokens_after_a_stop_reach_neither_the_answer_nor_the_cache(make_llm, or
     assert 38 <= cached(later)[0] <= 40 + length
     oracle.assert_right(later)
     assert_nothing_is_held(llm)
+
+
+def test_plain_tokens_verify_the_snapshots_before_them(make_llm):
+    engine = make_llm(snapshot_interval=4)._core
+    request = engine.factory.from_prompt(prompt(tokens(9, 1)), greedy(14, logprobs=None))
+    (sequence,), leaves = request.sequences, {}
+    engine.submit([request])
+    while not engine.idle:
+        engine.step()
+        leaves[sequence.leaf.end] = sequence.leaf.verified  # as of the last step before the next leaf
+    assert [leaves[end] for end in (12, 16, 20)] == [True] * 3
+
+
+def test_a_plain_answer_takes_no_token_from_logits_that_are_not_finite(llm):
+    request = llm._factory.from_prompt(prompt(tokens(9, 1)), greedy(30, logprobs=None))
+    engine = llm._core
+    engine.submit([request])
+    while len(request.sequences[0].answer) < 3:
+        engine.step()
+    samples = engine._in_flight.wait()
+    engine._in_flight = engine._in_flight._replace(wait=lambda: samples._replace(finite=np.zeros_like(samples.finite)))
+    ((delta,),) = run(engine, [], stream=False)
+    assert (len(delta.token_ids), delta.finish_reason, llm.stats().generated_tokens) == (3, "error", 3)
