@@ -206,7 +206,6 @@ class Engine:
         requests, changes, broken = self._open, self._changes, dict[Seat, None]()
         tokens = self._token_objects.take(samples.tokens, mode="clip").tolist()
         all_finite = bool(samples.finite[: len(seats)].all())
-        num_dropped = 0
         for index, seat, token, logprob in zip(count(), seats, tokens, samples.logprobs.tolist()):
             sequence = seat.sequence
             if seat.quiet_tokens and all_finite and token not in (request := requests[sequence]).end_token_ids:
@@ -214,15 +213,14 @@ class Engine:
                 sequence.tokens.append(token)
                 sequence.answer.append(token)
             elif not seat.current or seat in broken:
-                num_dropped += 1
                 continue
             elif not self._accept(request := requests[sequence], seat, token, samples, index):
                 broken[seat] = None
                 continue
+            self._generated_tokens += 1
             sequence.cumulative_logprob += logprob
             if request.streams:
                 changes[sequence] = request
-        self._generated_tokens += len(seats) - num_dropped - len(broken)
         return broken
 
     def _accept(self, request: Request, seat: Seat, token: int, samples: Any, index: int) -> bool:

@@ -16,7 +16,7 @@ class Interrupts:
         """Deliver a SIGINT that arrives inside the block when the outermost block ends."""
         is_outermost = threading.current_thread() is threading.main_thread() and not self._deferring
         if not is_outermost or not callable(handler := signal.getsignal(signal.SIGINT)):
-            yield  # no Python handler will run here
+            yield  # an outer block defers it, or no Python handler will run here
             return
         frames: list[FrameType | None] = []
         signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
