@@ -223,12 +223,12 @@ class Programs:
     ) -> tuple[jax.Array, sampler.SamplerState]:
         inputs = sampler_inputs(words)
         logits = self._logits(weights, residual[: len(inputs.row)])
-        samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked)
+        samples, state = sampler.sample(logits, state, inputs, masks, self._num_ranked, self._backend)
         return Wire(samples).pack(samples), state
 
     def _score(self, residual: jax.Array, weights: HeadWeights, inputs: scorer.ScoreInputs) -> scorer.ScoreOutputs:
         logits = self._logits(weights, residual[inputs.places])
-        return scorer.score(logits, inputs, self._num_ranked)
+        return scorer.score(logits, inputs, self._num_ranked, self._backend)
 
     def _logits(self, weights: HeadWeights, residual: jax.Array) -> jax.Array:
         return self._model.rebuild([weights.get(index) for index in range(len(self.weights))]).logits(residual)

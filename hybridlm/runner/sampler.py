@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import Backend
 from pallas_kernels.rows import write_rows
 
 IN_PROMPT = 1 << 30
@@ -81,7 +82,12 @@ def set_row(state: SamplerState, row: jax.Array, token_facts: jax.Array, biases:
 
 
 def sample(
-    logits: jax.Array, state: SamplerState, inputs: SamplerInputs, masks: jax.Array, num_ranked: int
+    logits: jax.Array,
+    state: SamplerState,
+    inputs: SamplerInputs,
+    masks: jax.Array,
+    num_ranked: int,
+    backend: Backend = "xla",
 ) -> tuple[Samples, SamplerState]:
     """logits: float32 [R, vocabulary]; masks: uint32 [R, `mask_words`], with a bit for each token that is allowed."""
     scores = jax.lax.cond(

@@ -11,6 +11,7 @@ from hybridlm.runner.buckets import round_up
 from hybridlm.runner.packing import padded
 from hybridlm.runner.sampler import likeliest
 from hybridlm.scheduler import Plan, Query
+from pallas_kernels import Backend
 
 MAX_TARGETS = 1024
 
@@ -53,7 +54,7 @@ class Scores(NamedTuple):
             query.answer(token, logprob)
 
 
-def score(logits: jax.Array, inputs: ScoreInputs, num_ranked: int) -> ScoreOutputs:
+def score(logits: jax.Array, inputs: ScoreInputs, num_ranked: int, backend: Backend = "xla") -> ScoreOutputs:
     """logits: float32 [R, vocabulary]. A row with any that is not finite gives NaN."""
     normalizers = jnp.where(jnp.isfinite(logits).all(axis=1), jax.nn.logsumexp(logits, axis=1), jnp.nan)
     ranked = jnp.take_along_axis(logits, inputs.ranked_tokens[:, None], axis=1, mode="clip")
