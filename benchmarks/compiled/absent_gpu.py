@@ -2,6 +2,9 @@
 
 XLA can compile against a description of a device. That takes JAX's CUDA plugin and the ptxas and nvlink programs, but
 no driver. XLA finds the two programs only if `PATH` is `search_path()`, and leaves no PTX for a cached program.
+
+Two things still differ from a card. There XLA times its own products against cuBLAS's and takes the faster, where here
+it always takes its own. And it gives a large sort to the CUB library, which cannot be set up without a device.
 """
 
 import contextlib
@@ -28,16 +31,24 @@ class Target(NamedTuple):
     resident_threads: int
     shared_kib: int  # the most that one program may ask for
     memory_gb: int
+    bandwidth_gb: int  # a second
+    cache_mib: int
+    clock_ghz: float
+    float_units: int  # in a multiprocessor
 
 
 TARGETS = {
-    "h100": Target("NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 227, 80),
-    "a100": Target("NVIDIA A100-SXM4-80GB", 8, 0, 108, 2048, 163, 80),
-    "l40s": Target("NVIDIA L40S", 8, 9, 142, 1536, 99, 48),
+    "h100": Target("NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 227, 80, 3352, 50, 1.98, 128),
+    "a100": Target("NVIDIA A100-SXM4-80GB", 8, 0, 108, 2048, 163, 80, 2039, 40, 1.41, 64),
+    "l40s": Target("NVIDIA L40S", 8, 9, 142, 1536, 99, 48, 864, 96, 2.52, 128),
 }
-CARDS = TARGETS | {"h200": TARGETS["h100"]._replace(product="NVIDIA H200", memory_gb=141)}
+CARDS = TARGETS | {"h200": TARGETS["h100"]._replace(product="NVIDIA H200", memory_gb=141, bandwidth_gb=4800)}
 """An H200 is an H100 with more memory, so kernels need no check of their own for it."""
-_OUR_KERNEL = re.compile(r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention|convolution|attention)")
+_OUR_KERNEL = re.compile(
+    r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention|convolution|attention|vision_attention|sampling)"
+)
+_CUDNN = 9, 12
+"""The oldest release that JAX's CUDA 13 plugin takes."""
 
 
 class Kernel(NamedTuple):
@@ -115,7 +126,13 @@ def _installed_files(distribution: str) -> list[importlib.metadata.PackagePath]:
 
 
 def _target_config(target: Target) -> str:
-    """XLA's GpuTargetConfigProto as text. Clock, bandwidth and cache only steer XLA's choices for its own kernels."""
+    """XLA's GpuTargetConfigProto as text. Clock, bandwidth and cache only steer XLA's choices for its own kernels.
+
+    The runtime and the driver have ptxas's version. Below 12.3, which no version counts as, XLA keeps cuBLAS, cuDNN and
+    other custom calls out of its CUDA graphs. CUB has no version on purpose: with one, a large sort asks for a device.
+    """
+    cuda_major, cuda_minor, _ = ptxas_version().split(".")
+    cuda = f'"{cuda_major}.{cuda_minor}.0"'
     features = "ACCELERATED_FEATURES" if target.major >= 9 else "NONE"
     fields = {
         "cuda_compute_capability": f"{{major: {target.major} minor: {target.minor} feature_extension: {features}}}",
@@ -132,13 +149,21 @@ def _target_config(target: Target) -> str:
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
-        "fpus_per_core": 128,
-        "clock_rate_ghz": 1.5,
-        "memory_bandwidth": 2 * 10**12,
-        "l2_cache_size": 40 * 2**20,
+        "fpus_per_core": target.float_units,
+        "clock_rate_ghz": target.clock_ghz,
+        "memory_bandwidth": target.bandwidth_gb * 10**9,
+        "l2_cache_size": target.cache_mib * 2**20,
+        "driver_version": cuda,
+        "runtime_version": cuda,
+        "compile_time_toolkit_version": cuda,
     }
     device = " ".join(f"{key}: {value}" for key, value in fields.items())
-    return f'platform_name: "CUDA" device_description_str: "{target.product}" gpu_device_info {{{device}}}'
+    # XLA takes the runtime's and cuDNN's versions from outside the device's description.
+    return (
+        f'platform_name: "CUDA" device_description_str: "{target.product}" gpu_device_info {{{device}}} '
+        f"runtime_version {{major: {cuda_major} minor: {cuda_minor}}} "
+        f"dnn_version_info {{major: {_CUDNN[0]} minor: {_CUDNN[1]}}}"
+    )
 
 
 def _ptxas(*arguments: str, folder: Path | None = None) -> str:

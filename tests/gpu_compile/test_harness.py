@@ -1,13 +1,16 @@
 """The harness cannot pass by seeing nothing."""
 
+import re
 import shutil
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.compiled.absent_gpu import compile_for
+from benchmarks.compiled.absent_gpu import compile_for, lowered_for
 from benchmarks.compiled.launches import find_launches
 from pallas_kernels import triton
 from tests.gpu_compile import harness
@@ -45,6 +48,27 @@ def test_spills_copies_and_bytes_are_reported():
         ["other", "attention_2", 5 * (4 + 2 * 32 * 2), []],
         ["other", "mlp_0", 2 * 64 * 128 * 4, [[64, 128]]],
     ]
+
+
+def launch_library_products():
+    """What the host launches for a chain of cuBLAS products, once XLA has gathered what it can into CUDA graphs."""
+
+    def program(x):
+        for _ in range(3):
+            x = jnp.tanh(x @ x)
+        return x
+
+    square = jax.ShapeDtypeStruct((512, 512), "bfloat16")
+    with lowered_for("h100", program, square) as lowered, tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile(compiler_options={"xla_dump_to": folder, "xla_gpu_enable_triton_gemm": False})
+        # The later dump is there only if some graph was made.
+        last = max(Path(folder).glob("*thunk_sequence*.txt"), key=lambda path: len(path.name))
+        return compiled.as_text().count('target="__cublas'), re.findall(r"(?m)^\d+: (\w+)", last.read_text())
+
+
+@pytest.mark.gpu_compile
+def test_library_calls_join_one_cuda_graph_as_under_a_real_driver():
+    assert harness.run_in_subprocess(launch_library_products) == [3, ["kCommandBuffer"]]
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)])
