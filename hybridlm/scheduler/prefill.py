@@ -20,6 +20,9 @@ from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import NO_PAGE, Plan, Segment
 from hybridlm.scheduler.sequence import Seat
 
+type Trim = Callable[[int, int, int], int]
+"""From the tokens that could run, the decodes among them and the queued sequences, to the tokens that should."""
+
 
 @dataclass(slots=True)
 class _Run:
@@ -43,7 +46,7 @@ class PrefillPlanner:
         self._max_new_snapshots = max_new_snapshots
 
     def plan(
-        self, plan: Plan, seats: list[Seat], budget: int, lent_slots: int, trim: Callable[[int], int] | None
+        self, plan: Plan, seats: list[Seat], budget: int, lent_slots: int, trim: Trim | None, queued: int = 0
     ) -> list[Node]:
         """Add up to `budget` tokens of the prefilling `seats`, oldest first, to `plan`, and advance the seats.
 
@@ -56,7 +59,7 @@ class PrefillPlanner:
         work = [_work(group) for group in groups]
         if trim is not None:
             ready, decodes = min(budget, sum(work)), len(plan.decodes)
-            if (trimmed := trim(decodes + ready) - decodes) > 0:
+            if (trimmed := trim(decodes + ready, decodes, queued) - decodes) > 0:
                 budget = trimmed
         checkpoints: list[Node] = []
         walks = [

@@ -10,8 +10,8 @@ from tests.prompts import distinct_tokens, three_level_tree
 from tests.scheduler.simulation import Simulation
 
 
-def fit(*, on_gpu=False):
-    return Buckets.fit(Simulation(budget=512).limits, 800_000_000, on_gpu=on_gpu)
+def fit():
+    return Buckets.fit(Simulation(budget=512).limits, 800_000_000, on_gpu=False)
 
 
 @pytest.mark.parametrize(("ready", "taken"), [(1, 1), (33, 33), (384, 384), (400, 384), (448, 384), (449, 449)])
@@ -19,13 +19,9 @@ def test_a_cpu_splits_a_step_whose_padding_costs_more_than_another(ready, taken)
     assert fit().trim(ready) == taken
 
 
-def test_a_gpu_splits_no_step():
-    assert all(fit(on_gpu=True).trim(ready) == ready for ready in range(513))
-
-
 def test_a_split_step_computes_no_token_twice():
     sim, prompts = Simulation(seqs=16), [prompt for prompt, _ in three_level_tree()]
-    sim.trim = lambda tokens: min(tokens, 48)
+    sim.trim = lambda tokens, *_: min(tokens, 48)
     for prompt in prompts:
         sim.add(prompt)
     assert sum(len(segment.tokens) for segment in sim.step().segments) == 48

@@ -50,7 +50,7 @@ def run_schedule(seed, stateless=False):
     )
     sim.stop_token = rng.choice([None, 0])
     if seed % 3 == 0:
-        sim.trim = lambda tokens: 2 ** (tokens.bit_length() - 1) if tokens else 0
+        sim.trim = lambda tokens, *_: 2 ** (tokens.bit_length() - 1) if tokens else 0
     history = []
     for _ in range(120):
         action = rng.random()
