@@ -1,18 +1,21 @@
 """What the Pallas kernels share, and the only file that imports Pallas's Triton back end.
 
+It does so only once a kernel is traced, so the XLA versions work with a JAX that lacks that back end.
+
 Kernels take whole arrays and index them axis by axis. Pallas then computes addresses in 64 bits for an array of more
 than 4 GiB, which an offset flattened by hand in int32 would defeat.
 """
 
+import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 # JAX warns while it lowers the caller's jit, after our functions have returned, so a scoped filter would miss it.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning, r"jax\.")
@@ -21,6 +24,16 @@ type Ref = Any
 
 # The least size of a tensor-core product along any axis.
 MIN_DOT_SIZE = 16
+
+
+def back_end() -> ModuleType:
+    try:
+        return importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError as error:
+        raise ImportError(
+            f"The Pallas kernels need Pallas's Triton back end, which jax {jax.__version__} does not provide. "
+            'Install jax 0.11.2 to 0.12.1, or call the kernels with backend="xla".'
+        ) from error
 
 
 def launch(
@@ -40,7 +53,7 @@ def launch(
         out_shape=outputs,
         grid=grid,
         input_output_aliases=aliases or {},
-        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+        compiler_params=back_end().CompilerParams(num_warps=warps, num_stages=stages),
         interpret=interpret,
         name=name,
     )
@@ -76,12 +89,12 @@ def fine_dot(a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike, *, transpo
 
 def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:
     """`ref[index]`, with zeros where `mask` is false. Those addresses are not read, and may be out of range."""
-    return plt.load(ref.at[index], mask=mask, other=0)
+    return back_end().load(ref.at[index], mask=mask, other=0)
 
 
 def store(ref: Ref, index: tuple[Any, ...], value: jax.Array, mask: jax.Array) -> None:
     """`ref[index] = value` where `mask` is true."""
-    plt.store(ref.at[index], value.astype(ref.dtype), mask=mask)
+    back_end().store(ref.at[index], value.astype(ref.dtype), mask=mask)
 
 
 def vectors(ref: Ref, first: jax.Array, second: jax.Array) -> tuple[jax.Array, ...]:
@@ -96,7 +109,7 @@ def vectors(ref: Ref, first: jax.Array, second: jax.Array) -> tuple[jax.Array, .
 def barrier(*, interpret: bool) -> None:
     """Order memory accesses among the threads of one program. The interpreter has a single thread."""
     if not interpret:
-        plt.debug_barrier()
+        back_end().debug_barrier()
 
 
 def ceil_div(a: jax.Array, b: jax.Array | int) -> jax.Array:
