@@ -6,7 +6,6 @@ than a chunk, and no temporary grows with the square of the image. Weights keep 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,10 +19,14 @@ from hybridlm.inputs.images.settings import CHANNELS, PatchShape
 from hybridlm.layers.dense import Affine, LayerNorm
 from hybridlm.layers.rotary import frequencies
 from hybridlm.layers.weight import matrix, parameter
+from pallas_kernels import Backend, vision_attention
 from pallas_kernels.attention_inputs import rotate
 from pallas_kernels.rows import write_rows
 
 _NORM_EPS = 1e-6
+
+type Operands = tuple[jax.Array, ...]
+"""Queries, keys and values, each [heads, bucket, head size]."""
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,21 @@ class Walk(NamedTuple):
     merge: int
     chunk: int
     bucket: int
+    backend: Backend = "xla"
+
+    @property
+    def length(self) -> jax.Array:
+        return self.height * self.width
 
     def each_chunk[T](self, visit: Callable[[jax.Array, T], T], carry: T) -> T:
         """`visit` is given the chunk's first patch."""
         if self.bucket == self.chunk:
             return visit(jnp.int32(0), carry)
-        count = (self.height * self.width + self.chunk - 1) // self.chunk
+        count = (self.length + self.chunk - 1) // self.chunk
         return lax.fori_loop(0, count, lambda index, carry: visit(index * self.chunk, carry), carry)
 
-    def read(self, array: jax.Array, start: jax.Array, axis: int = 0) -> jax.Array:
-        return lax.dynamic_slice_in_dim(array, start, self.chunk, axis)
-
-    def is_live(self, start: jax.Array) -> jax.Array:
-        return start + np.arange(self.chunk) < self.height * self.width
+    def read(self, array: jax.Array, start: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(array, start, self.chunk)
 
     def coordinates(self, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The row and the column of each patch of a chunk."""
@@ -112,37 +117,23 @@ class PatchAttention(nnx.Module):
         self.qkv = Affine(config.width, 3 * config.width, dtype)
         self.proj = Affine(config.width, config.width, dtype)
 
-    def empty_operands(self, walk: Walk) -> jax.Array:
-        """Queries, keys and values: [3, heads, bucket, head size]."""
+    def empty_operands(self, walk: Walk) -> Operands:
         config = self.config
-        return jnp.zeros((3, config.heads, walk.bucket, config.width // config.heads), self.qkv.weight.dtype)
+        return (jnp.zeros((config.heads, walk.bucket, config.width // config.heads), self.qkv.weight.dtype),) * 3
 
-    def add_operands(self, operands: jax.Array, x: jax.Array, start: jax.Array, walk: Walk) -> jax.Array:
+    def add_operands(self, operands: Operands, x: jax.Array, start: jax.Array, walk: Walk) -> Operands:
         q, k, v = self.qkv(x).reshape(walk.chunk, 3, self.config.heads, -1).transpose(1, 2, 0, 3)
         rates = frequencies(q.shape[-1] // 2, self.config.rotary_base)
         angles = jnp.concatenate([axis[:, None] * rates for axis in walk.coordinates(start)], axis=-1)
-        chunk = jnp.stack([rotate(q, angles), rotate(k, angles), v]).astype(operands.dtype)
-        return lax.dynamic_update_slice_in_dim(operands, chunk, start, 2)
+        return tuple(
+            lax.dynamic_update_slice_in_dim(whole, chunk.astype(whole.dtype), start, 1)
+            for whole, chunk in zip(operands, (rotate(q, angles), rotate(k, angles), v), strict=True)
+        )
 
-    def __call__(self, operands: jax.Array, start: jax.Array, walk: Walk) -> jax.Array:
-        """For one chunk of queries, by a running softmax over the chunks of keys."""
-        precision = lax.Precision.HIGHEST if operands.dtype == jnp.float32 else None
-        einsum = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
-        q = walk.read(operands, start, 2)[0]
-
-        def attend(key_start: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            peak, total, weighted = carry
-            _, k, v = walk.read(operands, key_start, 2)
-            scores = jnp.where(walk.is_live(key_start), einsum("hqd,hkd->hqk", q, k) * q.shape[-1] ** -0.5, -jnp.inf)
-            new_peak = jnp.maximum(peak, scores.max(axis=2, keepdims=True))
-            weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            weighted = rescale * weighted + einsum("hqk,hkd->hqd", weights.astype(v.dtype), v)
-            return new_peak, rescale * total + weights.sum(axis=2, keepdims=True), weighted
-
-        zeros = jnp.zeros((*q.shape[:2], 1), jnp.float32)
-        initial: tuple[jax.Array, ...] = zeros - jnp.inf, zeros, jnp.zeros(q.shape, jnp.float32)
-        _, total, weighted = walk.each_chunk(attend, initial)
-        return self.proj((weighted / total).swapaxes(0, 1).reshape(walk.chunk, -1))
+    def attend(self, operands: Operands, walk: Walk) -> jax.Array:
+        """[bucket, width], before the projection. A row of padding may hold anything, and reaches no other."""
+        out = vision_attention.attend(*operands, walk.length, xla_block=walk.chunk, backend=walk.backend)
+        return out.reshape(walk.bucket, -1)
 
 
 class PatchMLP(nnx.Module):
@@ -162,13 +153,13 @@ class TowerBlock(nnx.Module):
         self.mlp = PatchMLP(config, dtype)
 
     def __call__(self, hidden: jax.Array, walk: Walk) -> jax.Array:
-        def prepare(start: jax.Array, operands: jax.Array) -> jax.Array:
+        def prepare(start: jax.Array, operands: Operands) -> Operands:
             return self.attn.add_operands(operands, self.norm1(walk.read(hidden, start)), start, walk)
 
-        operands = walk.each_chunk(prepare, self.attn.empty_operands(walk))
+        attended = self.attn.attend(walk.each_chunk(prepare, self.attn.empty_operands(walk)), walk)
 
         def update(start: jax.Array, hidden: jax.Array) -> jax.Array:
-            x = walk.read(hidden, start) + self.attn(operands, start, walk)
+            x = walk.read(hidden, start) + self.attn.proj(walk.read(attended, start))
             return lax.dynamic_update_slice_in_dim(hidden, x + self.mlp(self.norm2(x)), start, 0)
 
         return walk.each_chunk(update, hidden)

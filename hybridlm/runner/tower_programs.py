@@ -14,16 +14,20 @@ from hybridlm.runner.buckets import round_up
 from hybridlm.runner.definition import Definition, FlatModule, ProgramId, TowerStage
 from hybridlm.runner.packing import padded
 from hybridlm.scheduler.plan import NO_EMBEDDING, Encode
+from pallas_kernels import Backend
 
 STAGES: tuple[TowerStage, ...] = ("embed_pixels", "embed_patches", "tower_block", "merge_patches")
 _SMALLEST_BUCKET = 64
+_MAX_CHUNKS = 8
 
 
 class TowerPrograms:
     """Needs only the shapes of the tower's weights. Buckets and chunks count tokens."""
 
-    def __init__(self, vision: Vision, max_model_len: int, *, on_gpu: bool) -> None:
+    def __init__(self, vision: Vision, max_model_len: int, *, on_gpu: bool, backend: Backend | None = None) -> None:
+        """`backend` is by default the one that `kernel_backend="auto"` selects."""
         tower = vision.tower
+        self._backend: Backend = backend or ("pallas" if on_gpu else "xla")
         self._config, self._dtype, self._levels = tower.config, tower.dtype, vision.settings.levels
         self._embed, self._merger = FlatModule(tower.patch_embed), FlatModule(tower.merger)
         self._blocks = [FlatModule(block) for block in tower.blocks]
@@ -36,23 +40,30 @@ class TowerPrograms:
 
     @property
     def workspace_bytes(self) -> int:
-        """A bound on the largest image's patches, residual stream and attention operands, and on one chunk's work."""
+        """A bound on the largest image's patches, residual stream and attention arrays, and on one chunk's work."""
         config, per_token = self._config, self._config.patch.per_token
-        patches, chunk = self.buckets[-1] * per_token, min(self._chunk, self.buckets[-1]) * per_token
-        per_patch = 4 * config.patch.values + config.width * (4 + 3 * self._dtype.itemsize)
-        per_chunk_patch = 2 * config.heads * chunk + 2 * config.mlp_width + 8 * config.width + 2 * config.patch.values
+        patches, chunk = self.buckets[-1] * per_token, self._chunk_of(self.buckets[-1]) * per_token
+        per_patch = 4 * config.patch.values + config.width * (4 + 4 * self._dtype.itemsize)
+        scores = 2 * config.heads * chunk if self._backend == "xla" else 0
+        per_chunk_patch = scores + 2 * config.mlp_width + 8 * config.width + 2 * config.patch.values
         return patches * per_patch + 4 * chunk * per_chunk_patch
+
+    def _chunk_of(self, bucket: int) -> int:
+        """On a GPU the host waits once for each chunk, so they are few, unless XLA must hold two chunks' scores."""
+        chunk = min(bucket, self._chunk)
+        return max(chunk, bucket // _MAX_CHUNKS) if self._backend == "pallas" else chunk
 
     def define(self, program: ProgramId, pool: jax.ShapeDtypeStruct) -> Definition:
         patch = self._config.patch
         bucket = program.size * patch.per_token
-        chunk = min(program.size, self._chunk) * patch.per_token
+        chunk = self._chunk_of(program.size) * patch.per_token
         grid, hidden = np.zeros(2, np.int32), jax.ShapeDtypeStruct((bucket, self._config.width), jnp.float32)
 
         def call(stage: FlatModule[Any], *arguments: Any, donated: tuple[int, ...] = (0,)) -> Definition:
             def function(*given: Any) -> jax.Array:
                 *operands, weights, grid = given
-                return stage.rebuild(weights)(*operands, Walk(grid[0], grid[1], patch.merge, chunk, bucket))
+                walk = Walk(grid[0], grid[1], patch.merge, chunk, bucket, self._backend)
+                return stage.rebuild(weights)(*operands, walk)
 
             return Definition(function, (*arguments, stage.weights, grid), donated)
 
