@@ -13,7 +13,7 @@ from pallas_kernels.triton import Ref
 
 _HEADS = triton.MIN_DOT_SIZE
 # Below this many tokens, small tiles spread the product over more multiprocessors.
-_MANY_TOKENS = 2048
+MANY_TOKENS = 2048
 
 
 def gates(
@@ -33,7 +33,7 @@ def gates(
     if x.dtype == jnp.float32:  # exact products hold whole operand rows in registers
         tile, depth, stages = 16, 32, 1
     else:
-        tile, depth, stages = (64, 128, 3) if tokens >= _MANY_TOKENS else (16, 256, 3)
+        tile, depth, stages = (64, 128, 3) if tokens >= MANY_TOKENS else (16, 256, 3)
     log_gate, step = triton.launch(
         partial(_gates, limits=limits, tile=tile, depth=depth),
         name="gated_delta_gates" if limits is None else "ssd_gates",
