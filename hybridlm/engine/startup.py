@@ -18,6 +18,7 @@ from hybridlm.parallel.split import check_devices
 from hybridlm.runner.device import enable_compilation_cache, find_device, find_group, release_freed_memory
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
+from hybridlm.self_check import check_kernels
 
 
 def start(options: Options, *, allow_image_paths: bool = True) -> Engine:
@@ -59,13 +60,14 @@ def start(options: Options, *, allow_image_paths: bool = True) -> Engine:
     )
 
     enable_compilation_cache()
+    backend = device.backend(options.kernel_backend)
+    check_kernels(model, tower, limits, backend, devices=group.size, max_logprobs=options.max_logprobs)
     if options.load_format == "dummy":
         randomize_weights(model, options.seed, group)
         if tower is not None:
             randomize_weights(tower, options.seed + 1, group)
     else:
         load_weights(model, tower, files, options.load_format, group)
-    backend = device.backend(options.kernel_backend)
     runner = Runner(
         model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision
     )

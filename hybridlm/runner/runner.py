@@ -44,7 +44,7 @@ class Runner:
         on_gpu: bool,
         vision: Vision | None = None,
     ) -> None:
-        tower = None if vision is None else TowerPrograms(vision, limits.max_model_len, on_gpu=on_gpu)
+        tower = None if vision is None else TowerPrograms(vision, limits.max_model_len, on_gpu=on_gpu, backend=backend)
         self.programs = Programs(model, group, limits, backend, max_logprobs, tower)
         self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
         self._limits = limits
