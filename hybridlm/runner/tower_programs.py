@@ -10,7 +10,6 @@ import numpy as np
 from hybridlm.inputs.images.settings import CHANNELS
 from hybridlm.layers.vision import Walk
 from hybridlm.loading.vision import Vision
-from hybridlm.runner.buckets import round_up
 from hybridlm.runner.definition import Definition, FlatModule, ProgramId, TowerStage
 from hybridlm.runner.packing import padded
 from hybridlm.scheduler.plan import NO_EMBEDDING, Encode
@@ -37,6 +36,11 @@ class TowerPrograms:
     @property
     def programs(self) -> list[ProgramId]:
         return [ProgramId(stage, size) for size in self.buckets for stage in STAGES]
+
+    @property
+    def covering(self) -> list[ProgramId]:
+        """The fewest programs that can encode every image."""
+        return _needed(self.buckets[-1])
 
     @property
     def workspace_bytes(self) -> int:
@@ -78,21 +82,31 @@ class TowerPrograms:
                 patches = jax.ShapeDtypeStruct((bucket, patch.values), jnp.float32)
         return call(self._embed, patches, self._levels, donated=())
 
-    def encode(self, compiled: Callable[[ProgramId], Any], pool: jax.Array, encodes: list[Encode]) -> jax.Array:
-        """Start the work, and return the pool that will hold it.
+    def encode(
+        self,
+        compiled: Callable[[ProgramId], Any],
+        pool: jax.Array,
+        encodes: list[Encode],
+        is_ready: Callable[[ProgramId], bool] = lambda _: True,
+    ) -> jax.Array:
+        """Start the work, and return the pool that will hold it. It uses only programs that are ready, or `covering`.
 
         Each image has a pass of its own, so its embedding does not depend on what else the step holds.
         """
         staged = 0
         for image, rows in encodes:
-            size = round_up(image.num_tokens, self.buckets)
+            ready = (size for size in self.buckets if size >= image.num_tokens and all(map(is_ready, _needed(size))))
+            size = next(ready, self.buckets[-1])
             if staged + size > self.buckets[-1]:  # the workspace has room for no more patches than that
                 staged, pool = 0, jax.block_until_ready(pool)
             staged += size
             patch = self._config.patch
             grid = np.array([image.rows, image.columns], np.int32) * patch.merge
-            patches = np.zeros((size * patch.per_token, *image.patches.shape[1:]), image.patches.dtype)
-            patches[: len(image.patches)] = image.patches
+            given = image.patches
+            if given.dtype == np.uint8 and not is_ready(ProgramId("embed_pixels", size)):
+                given = np.tile(self._levels[np.arange(CHANNELS)[:, None], given], patch.frames).reshape(len(given), -1)
+            patches = np.zeros((size * patch.per_token, *given.shape[1:]), given.dtype)
+            patches[: len(given)] = given
             embed = ProgramId("embed_pixels" if patches.dtype == np.uint8 else "embed_patches", size)
             hidden = compiled(embed)(patches, self._levels, self._embed.weights, grid)
             for block in self._blocks:
@@ -100,6 +114,11 @@ class TowerPrograms:
             merge = compiled(ProgramId("merge_patches", size))
             pool = merge(pool, padded(rows, size, NO_EMBEDDING), hidden, self._merger.weights, grid)
         return pool
+
+
+def _needed(bucket: int) -> list[ProgramId]:
+    """The host can turn pixels into patches, at some cost."""
+    return [ProgramId(stage, bucket) for stage in STAGES if stage != "embed_pixels"]
 
 
 def _buckets(largest: int, chunk: int) -> list[int]:

@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 CHECKED_BACKENDS: tuple[Backend, ...] = ("pallas",)
 """The interpreter behaves alike on every machine, and the project's tests cover it."""
-# The program runs once, so timing several versions of XLA's products would cost more than it could save.
-COMPILER_OPTIONS = MappingProxyType({"xla_gpu_autotune_level": 0})
+# The program runs once, so timing versions of XLA's products would cost more than it could save. Those come from cuBLAS,
+# as a fault in Triton's compiler must not reach both sides.
+COMPILER_OPTIONS = MappingProxyType({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
 _REMEDY = 'To run without the Pallas kernels, set kernel_backend="xla" (--kernel-backend xla on the command line).'
 
 
