@@ -1,7 +1,6 @@
 """Decides who runs: queueing, admission, decode, preemption, and what a failure takes with it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -14,7 +13,7 @@ from hybridlm.scheduler.limits import Counters, Limits
 from hybridlm.scheduler.loading import plan_loads
 from hybridlm.scheduler.placement import Placement
 from hybridlm.scheduler.plan import Plan
-from hybridlm.scheduler.prefill import PrefillPlanner
+from hybridlm.scheduler.prefill import PrefillPlanner, Trim
 from hybridlm.scheduler.sequence import Seat, Sequence
 
 _DECODE_HEADROOM = 16
@@ -68,10 +67,10 @@ class Scheduler:
         if sequence.private:
             self.cache.purge(sequence.leaf.root)
 
-    def schedule(self, trim: Callable[[int], int] | None = None) -> Plan:
+    def schedule(self, trim: Trim | None = None) -> Plan:
         """Plan the next step. The one before may still be running.
 
-        `trim` takes the number of tokens that could run, and may lower it.
+        `trim` may lower the number of tokens in a step that prefills.
         """
         plan = Plan()
         self._waiting.update(dict.fromkeys(_relatives_together(self.cache, list(self._arrived))))
@@ -82,7 +81,7 @@ class Scheduler:
         if has_pages and budget:
             self._admit(plan, budget)
             prefilling = list(self._prefilling)
-            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim)
+            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim, len(self._waiting))
             for seat in prefilling:
                 if not seat.prefilling:
                     self.images.release(seat)
