@@ -19,6 +19,8 @@ class Case(NamedTuple):
     """(*inputs, backend=...) -> a tree of arrays, without the parts that the kernel leaves unspecified."""
     inputs: tuple[Any, ...]
     """Trees of NumPy arrays. Making them with JAX would compile programs."""
+    dtype: str | None = None
+    """What it computes in, if that does not follow the model."""
 
 
 class Draws:

@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 CHECKED_BACKENDS: tuple[Backend, ...] = ("pallas",)
 """The interpreter behaves alike on every machine, and the project's tests cover it."""
-# The program runs once, so timing versions of XLA's products would cost more than it could save. Those come from cuBLAS,
-# as a fault in Triton's compiler must not reach both sides.
+# The program runs once, so timing versions of XLA's products would cost more than it could save. They come from
+# cuBLAS, as a fault in Triton's compiler must not reach both sides.
 COMPILER_OPTIONS = MappingProxyType({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
 _REMEDY = 'To run without the Pallas kernels, set kernel_backend="xla" (--kernel-backend xla on the command line).'
 
@@ -50,7 +50,7 @@ def check_kernels(
         return
 
     logger.info("Checking the kernels against XLA, once for this model on %s.", device.device_kind)
-    cases, tolerance = all_cases(shapes), TOLERANCE[shapes.dtype]
+    cases = all_cases(shapes)
     try:
         errors = measure(cases, backend)
     except Exception as fault:  # JAX's tracer, Triton's compiler and the driver each have errors of their own
@@ -59,14 +59,14 @@ def check_kernels(
             f"The Pallas kernels could not be compiled or run on {device.device_kind}. {_REMEDY}\n{detail}"
         ) from fault
     wrong = [
-        f"{_name(case)} (relative error {each:.1e})"
+        f"{_name(case)} (relative error {each:.1e}, limit {tolerance:.1e})"
         for case, each in zip(cases, errors, strict=True)
-        if each > tolerance
+        if each > (tolerance := TOLERANCE[case.dtype or shapes.dtype])
     ]
     if wrong:
         raise ValueError(
             f"On {device.device_kind} with jax {jax.__version__}, Pallas kernels disagree with XLA in {shapes.dtype}: "
-            f"{', '.join(wrong)}. The limit is {tolerance:.1e}. {_REMEDY}"
+            f"{', '.join(wrong)}. {_REMEDY}"
         )
     verdicts.record_pass(description)
 

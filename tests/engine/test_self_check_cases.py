@@ -1,0 +1,132 @@
+"""The start-up check has a case for every kernel that an engine launches, and each case tells right from wrong."""
+
+from dataclasses import replace
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.extend.core import subjaxprs
+
+from hybridlm.models.decoder import Decoder
+from hybridlm.options import Options
+from hybridlm.parallel.group import DeviceGroup
+from hybridlm.runner import definition
+from hybridlm.runner.device import Device
+from hybridlm.runner.programs import Programs
+from hybridlm.runner.sizing import fit_limits
+from hybridlm.runner.tower_programs import TowerPrograms
+from hybridlm.self_check.case import TOLERANCE
+from hybridlm.self_check.cases import all_cases
+from hybridlm.self_check.check import measure
+from hybridlm.self_check.shapes import Shapes
+from pallas_kernels import triton
+from pallas_kernels.grouped_matmul.pallas_matmul import choose_tiling
+from tests.engine.support import decoder_shapes, released_shapes
+from tests.families import family_config
+from tests.grid import grid
+
+KERNEL = "pallas" if jax.default_backend() == "gpu" else "interpret"
+MOE = "Qwen/Qwen3.5-35B-A3B"
+KINDS = [
+    kind
+    for kinds in (definition.StepStage, definition.PoolMove, definition.TowerStage)
+    for kind in get_args(kinds.__value__)
+]
+
+
+def launches(jaxpr):
+    """The Pallas launches in a traced program."""
+    own = [equation for equation in jaxpr.eqns if equation.primitive.name == "pallas_call"]
+    return own + [launch for inner in subjaxprs(jaxpr) for launch in launches(inner)]
+
+
+def names(function, *arguments):
+    return {launch.params["name"] for launch in launches(jax.make_jaxpr(function)(*arguments).jaxpr)}
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "replay"),
+    grid(
+        [(MOE, 1, True)],
+        [
+            ("0.8B", 2, False),
+            ("ibm-granite/granite-4.0-h-tiny", 4, True),
+            ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 2, False),
+            ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, False),
+        ],
+    ),
+)
+def test_the_cases_launch_the_same_kernels_as_an_engine(name, devices, replay):
+    if devices > jax.local_device_count():
+        pytest.skip("needs more GPUs")
+    model, vision = released_shapes(name, "bfloat16")
+    model = Decoder(replace(model.config, layers=tuple(dict.fromkeys(model.config.layers))), model.dtype)
+    options = Options(model=name, enable_linear_replayssm=replay, tensor_parallel_size=devices, max_model_len=4096)
+    limits = fit_limits(options, model, Device("a card", True, 2**37, 2**37), vision)
+    tower = vision and TowerPrograms(vision, limits.max_model_len, on_gpu=True, backend=KERNEL)
+    programs = Programs(model, DeviceGroup(jax.local_devices()[:devices]), limits, KERNEL, 20, tower)
+    launched = set()
+    for kind in KINDS:
+        if (tower or kind not in get_args(definition.TowerStage.__value__)) and not kind.endswith(("slot", "pages")):
+            function, arguments, _ = programs.define(definition.ProgramId(kind, 64))
+            launched |= names(function, *arguments)
+
+    shapes = Shapes.of(model, vision and vision.tower, ring_length=limits.ring_length, devices=devices, max_logprobs=20)
+    checked = set()
+    for case in all_cases(shapes):
+        assert names(lambda inputs, case=case: case.run(*inputs, backend=KERNEL), case.inputs) == set(case.kernels)
+        checked |= set(case.kernels)
+    assert checked == launched
+
+
+def test_the_grouped_product_is_checked_with_every_tiling_that_a_step_can_choose(monkeypatch):
+    stack, tilings = (64, 256, 256), set()
+
+    def launch(kernel, *, outputs, **_):
+        tilings.add(kernel.keywords["tiling"])
+        return lambda *_: [jnp.zeros(out.shape, out.dtype) for out in outputs]
+
+    (case,) = (
+        case
+        for case in all_cases(tiny_shapes("llama", "bfloat16", 0)._replace(stacks=(stack,)))
+        if case.kernels == ("grouped_matmul",)
+    )
+    monkeypatch.setattr(triton, "launch", launch)
+    with jax.disable_jit():  # so that no cache keeps the stand-in
+        jax.eval_shape(lambda inputs: case.run(*inputs, backend=KERNEL), case.inputs)
+    assert tilings == {choose_tiling(rows, *stack, "bfloat16") for rows in (*range(1, 70), *range(70, 9000, 90))}
+
+
+def tiny_shapes(family, dtype, ring_length):
+    model = decoder_shapes(family_config(family), dtype)
+    return Shapes.of(model, None, ring_length=ring_length, devices=1, max_logprobs=20)._replace(tower_heads=(2, 72))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    ("family", "ring_length"), [("qwen3_5_moe", 0), ("qwen3_next", 1), ("nemotron_h_moe", 20), ("granite", 0)]
+)
+def test_right_kernels_stay_well_within_the_tolerance(unoptimized, family, ring_length, dtype):
+    cases = all_cases(tiny_shapes(family, dtype, ring_length))
+    for case, error in zip(cases, measure(cases, KERNEL), strict=True):
+        assert error <= TOLERANCE[case.dtype or dtype] / 3, case.kernels
+
+
+@pytest.mark.slow
+def test_every_case_notices_a_kernel_that_is_off_by_a_tenth(unoptimized, monkeypatch):
+    def spoiled(array):
+        return array * 1.1 if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+    def launch(*arguments, right=triton.launch, **keywords):
+        return lambda *inputs: jax.tree.map(spoiled, right(*arguments, **keywords)(*inputs))
+
+    cases = all_cases(tiny_shapes("qwen3_5_moe", "bfloat16", 4))
+    monkeypatch.setattr(triton, "launch", launch)
+    jax.clear_caches()
+    try:
+        errors = measure(cases, KERNEL)
+    finally:
+        jax.clear_caches()
+    assert [case.kernels for case, error in zip(cases, errors, strict=True) if error <= TOLERANCE["bfloat16"]] == []

@@ -1,0 +1,27 @@
+"""Compile the program of the start-up check."""
+
+import time
+
+from hybridlm.self_check.cases import all_cases
+from hybridlm.self_check.check import COMPILER_OPTIONS, both_backends
+from hybridlm.self_check.shapes import Shapes
+from tests.engine.support import released_shapes
+from tests.gpu_compile.harness import lowered_for
+
+
+def compile_check(gpu, name, dtype, devices, ring_length):
+    """The kernels that its cases name but that the program lacks, its memory in bytes, and the CPU seconds spent."""
+    model, vision = released_shapes(name, dtype)
+    began = time.process_time()
+    cases = all_cases(
+        Shapes.of(model, vision and vision.tower, ring_length=ring_length, devices=devices, max_logprobs=20)
+    )
+    inputs = [case.inputs for case in cases]
+    with lowered_for(gpu, both_backends(cases, "pallas"), inputs, compiler_options=dict(COMPILER_OPTIONS)) as lowered:
+        program = lowered.compile()
+    text, memory = program.as_text(), program.memory_analysis()
+    return {
+        "missing": [kernel for case in cases for kernel in case.kernels if f"/{kernel}/" not in text],
+        "bytes": memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes,
+        "seconds": time.process_time() - began,
+    }
