@@ -33,10 +33,15 @@ def add_common_flags(parser: ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
+def timed_options(arguments: Namespace) -> dict[str, Any]:
+    """Those of the flags. Unless one asks for it, no compilation runs beside the steps that are timed."""
+    return {"compile_in_background": False} | engine_options(arguments)
+
+
 @contextmanager
 def model_options(arguments: Namespace, *, with_tower: bool = False) -> Iterator[dict[str, Any]]:
     """The keywords of `LLM`. A shape's folder lasts as long as the block."""
-    options = engine_options(arguments)
+    options = timed_options(arguments)
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model in SHAPES:
             write_config(arguments.model, Path(folder), with_tower=with_tower)

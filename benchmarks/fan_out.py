@@ -26,7 +26,6 @@ from benchmarks.shapes import SHAPES, write_model
 from hybridlm import LLM
 from hybridlm.loading.model_files import ModelFiles
 from serving.cli.demo import measure_cold
-from serving.cli.flags import engine_options
 
 SHARED, APART = "with sharing", "without sharing"
 
@@ -112,7 +111,7 @@ def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
     """The peers open first, so that a missing one is reported before our programs compile."""
     if not (arguments.transformers or arguments.llama_peer or arguments.llama_server):
         return common.open_engine(arguments), []
-    options = engine_options(arguments)
+    options = common.timed_options(arguments)
     if arguments.model in SHAPES:
         options["model"] = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_model(arguments.model, folder)

@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _idle_the_device(llm: LLM, rows: int) -> None:
     """The tokens still differ from row to row and from step to step."""
-    programs = llm._core.runner.programs
+    programs, compiler = llm._core.runner.programs, llm._core.runner.compiler
     wire = programs.samples_wire(rows)
 
     def forward(memory: Any, _weights: Any, last_tokens: jax.Array, *_: Any) -> tuple[Any, jax.Array]:
@@ -77,11 +77,11 @@ def _idle_the_device(llm: LLM, rows: int) -> None:
 
     # Prefill too: its seconds would cancel only on average, and leave their scatter in a difference of milliseconds.
     stand_ins: dict[ProgramId, Callable[..., Any]] = {ProgramId("sample", rows): sample}
-    stand_ins |= {program: forward for program in programs._compiled if program.kind in ("prefill", "decode")}
+    stand_ins |= {program: forward for program in compiler._compiled if program.kind in ("prefill", "decode")}
     for program, stand_in in stand_ins.items():
         _, arguments, donated = programs.define(program)
-        options = {"donate_argnums": donated, "out_shardings": programs[program].output_shardings}
-        programs._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
+        options = {"donate_argnums": donated, "out_shardings": compiler[program].output_shardings}
+        compiler._compiled[program] = jax.jit(stand_in, keep_unused=True, **options).lower(*arguments).compile()
 
 
 def _generate(llm: LLM, prompts: list[Prompt], params: SamplingParams) -> tuple[list[RequestOutput], float]:

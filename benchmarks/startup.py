@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.set_defaults(model="demo")
     arguments = parser.parse_args(argv)
     with common.model_options(arguments) as options, tempfile.TemporaryDirectory() as cache:
+        options["compile_in_background"] = getattr(arguments, "compile_in_background", True)  # as for users
         cold, first = _start(options, cache)
 
         def warm(**overrides: Any) -> float:

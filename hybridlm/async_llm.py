@@ -45,6 +45,7 @@ class AsyncLLM:
 
     def _run(self, engine: Engine, observe: Observer | None) -> None:
         self.model_info = engine.model
+        self._compiled = engine.runner.compiler.finished
         self.thread = EngineThread(engine, observe)
         self.thread.start()
         # Also at exit, as a step that runs on while Python shuts down can crash it.
@@ -100,6 +101,11 @@ class AsyncLLM:
 
     async def load_prefix_cache(self, path: str | os.PathLike[str]) -> None:
         await self._between_steps(lambda engine: engine.load_prefix_cache(path))
+
+    async def wait_until_compiled(self) -> None:
+        """As `LLM.wait_until_compiled`. Requests go on meanwhile."""
+        await asyncio.wrap_future(self._compiled)
+        await self._between_steps(lambda _: None)  # brings `stats` up to date
 
     def stats(self) -> Stats:
         """As of the latest step. It never waits for the engine."""

@@ -100,6 +100,10 @@ class LLM:
         self._driver.finish([request], use_tqdm=False)
         return request.scores()
 
+    def wait_until_compiled(self) -> None:
+        """Return when no program is left to compile in the background. It raises RuntimeError if one has failed."""
+        self._core.runner.compiler.finished.result()
+
     def stats(self) -> Stats:
         return self._core.stats()
 

@@ -87,6 +87,7 @@ class Options:
     linear_replayssm_cache_len: int = _option(16, int, "the ring's length", minimum=1, maximum=64)
     host_cache_bytes: int = _option(0, int, "size of the host-memory tier", minimum=0)
     enforce_eager: bool = _option(False, bool, "skip the warm-up, and compile each program at its first use")
+    compile_in_background: bool = _option(True, bool, "serve once a few programs are compiled, and the others follow")
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not os.fspath(self.model):

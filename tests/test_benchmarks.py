@@ -49,7 +49,7 @@ def open_llm():
     opened = {}
 
     def open_llm(**options):
-        if options == {"model": "demo", "enforce_eager": True, **LIMITS}:
+        if options == {"model": "demo", "enforce_eager": True, "compile_in_background": False, **LIMITS}:
             return demo_llm()
         if (key := json.dumps(options, sort_keys=True)) not in opened:
             opened[key] = LLM(**options)

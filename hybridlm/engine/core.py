@@ -96,7 +96,7 @@ class Engine:
         If it raises, the open requests end with an error, which the next step reports, and the cache is empty.
         """
         with self._change():
-            plan = self.scheduler.schedule(self.runner.buckets.trim)
+            plan = self.scheduler.schedule(self.runner.trim)
             for seat, _ in plan.admitted:
                 request = self._open[seat.sequence]
                 request.started_at = request.started_at or time.monotonic()
@@ -124,7 +124,7 @@ class Engine:
                 waiting_sequences=len(self._open) - self.scheduler.num_running,
                 kv_tokens_running=cache.pages.capacity - cache.num_available_pages,
                 host_bytes_used=cache.host.bytes_used,
-                compilations=self.runner.programs.num_compiled,
+                compilations=self.runner.compiler.num_compiled,
                 kv_tokens_used=cache.pages.capacity - cache.pages.num_free,
                 kv_cache_tokens=cache.pages.capacity,
                 snapshot_slots_used=cache.num_snapshots,

@@ -15,7 +15,7 @@ from hybridlm.loading.weights import load_weights, parameters, randomize_weights
 from hybridlm.models.decoder import Decoder
 from hybridlm.options import Options
 from hybridlm.parallel.split import check_devices
-from hybridlm.runner.device import enable_compilation_cache, find_device, find_group, release_freed_memory
+from hybridlm.runner.device import enable_compilation_cache, find_device, find_group
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.self_check import check_kernels
@@ -72,6 +72,5 @@ def start(options: Options, *, allow_image_paths: bool = True) -> Engine:
         model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision
     )
     if not options.enforce_eager:
-        runner.warm_up()
-        release_freed_memory()
+        runner.warm_up(in_background=options.compile_in_background)
     return Engine(runner, limits, factory, CacheSaver(model, tower, caching=options.enable_prefix_caching))

@@ -38,10 +38,12 @@ class DeviceGroup:
         return jax.tree.map(spread, arrays, jax.tree.broadcast(splits, arrays))
 
     def zeros(self, arrays: Any, splits: Any) -> Any:
-        """From one program, as each shape by itself would cost a compilation."""
-        spread = self.describe(arrays, splits)
-        shardings = jax.tree.map(lambda array: array.sharding, spread)
-        return jax.jit(lambda: jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), spread), out_shardings=shardings)()
+        """One device's parts, for a function of `on_each`."""
+
+        def part(array: Any, split: Split) -> jax.Array:
+            return jnp.zeros(split.part_shape(array.shape, self.size), array.dtype)
+
+        return jax.tree.map(part, arrays, jax.tree.broadcast(splits, arrays))
 
     def place(self, whole: np.ndarray | jax.Array, split: Split, dtype: DTypeLike) -> jax.Array:
         """Each part goes straight to its device, one after another."""

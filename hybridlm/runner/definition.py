@@ -9,8 +9,8 @@ from flax import nnx
 from hybridlm.layers.weight import Parameter
 from hybridlm.parallel.split import REPLICATED
 
-type StepStage = Literal["write_page_table", "set_sampler_row", "prefill", "decode", "sample", "score"]
-type PoolMove = Literal["settle", "read_slot", "write_slot", "read_pages", "write_pages"]
+type StepStage = Literal["allocate", "admit", "prefill", "decode", "sample", "score"]
+type PoolMove = Literal["settle", "read_slot", "write_slot", "read_pages", "write_pages", "exchange"]
 type TowerStage = Literal["embed_pixels", "embed_patches", "tower_block", "merge_patches"]
 
 
@@ -18,6 +18,10 @@ class ProgramId(NamedTuple):
     kind: StepStage | PoolMove | TowerStage
     size: int
     """Tokens for the tower, and for prefill, which may hold decode rows too. Else rows, entries, slots or pages."""
+
+
+ALLOCATE = ProgramId("allocate", 1)
+ADMIT = ProgramId("admit", 8192)
 
 
 class Definition(NamedTuple):

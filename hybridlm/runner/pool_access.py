@@ -15,6 +15,9 @@ from pallas_kernels.rows import write_rows
 PAGE_ARRAYS = ("keys", "values")
 SLOT_ARRAYS = ("states", "windows")
 
+type Places = dict[str, jax.Array]
+"""The indices of some "pages" and of a "slot"."""
+
 
 def block_splits(pool_splits: Pools) -> dict[str, Split]:
     """By name. A block is divided among the devices as the pools are."""
@@ -40,6 +43,19 @@ def write(pools: Pools, indices: jax.Array, block: dict[str, jax.Array]) -> Pool
         return pool._replace(**{name: write_rows(getattr(pool, name), indices, next(layers[name])) for name in names})
 
     return [written(pool) for pool in pools]
+
+
+def read_both(pools: Pools, places: Places) -> dict[str, jax.Array]:
+    return read(pools, places["pages"], names=PAGE_ARRAYS) | read(pools, places["slot"], names=SLOT_ARRAYS)
+
+
+def exchange(
+    pools: Pools, targets: Places, block: dict[str, jax.Array], sources: Places
+) -> tuple[Pools, dict[str, jax.Array]]:
+    """Every kind of read and write in one. It writes first, as the other order would make XLA copy the pools."""
+    for kind, names in (("pages", PAGE_ARRAYS), ("slot", SLOT_ARRAYS)):
+        pools = write(pools, targets[kind], {name: block[name] for name in names if name in block})
+    return pools, read_both(pools, sources)
 
 
 def settle(pools: Pools, *operands: jax.Array, backend: Backend) -> Pools:

@@ -1,7 +1,6 @@
-"""The few programs that run on the device, each compiled ahead of time for the sizes of one bucket axis."""
+"""Defines the few programs that run on the device, each for the sizes of one bucket axis."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, cast
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
 from hybridlm.layers.batch import Batch, PoolSizes, StepContext
 from hybridlm.models.decoder import Decoder, Pools
@@ -66,42 +64,14 @@ class Programs:
         self._limits = limits
         self._backend: Backend = backend
         self._num_ranked = min(max_logprobs + 1, model.config.vocab_size)
-        self._compiled: dict[ProgramId, jax.stages.Compiled] = {}
         self._wires: dict[ProgramId, Wire[Batch]] = {}
-
-    @property
-    def num_compiled(self) -> int:
-        return len(self._compiled)
-
-    def __getitem__(self, program: ProgramId) -> jax.stages.Compiled:
-        if program not in self._compiled:
-            self._compiled[program] = self._lower(program).compile()
-        return self._compiled[program]
-
-    def warm_up(self, programs: Sequence[ProgramId]) -> None:
-        """Tracing holds the interpreter lock and compiling does not, so one program compiles while the next traces."""
-        executor = ThreadPoolExecutor(max_workers=2)
-        try:
-            with tqdm(total=len(programs), desc="Compiling", unit="program", leave=False, delay=2) as progress:
-                compiling = {program: executor.submit(self._lower(program).compile) for program in programs}
-                for program, future in compiling.items():
-                    self._compiled[program] = future.result()
-                    progress.update()
-        finally:
-            executor.shutdown(cancel_futures=True)
-
-    def empty_memory(self) -> Memory:
-        return self.group.zeros(self._memory_shapes(), self._memory_splits)
-
-    def empty_embeddings(self) -> jax.Array | None:
-        """The pool that the vision tower writes and prefill reads."""
-        return self.group.zeros(self._embeddings_shape(), REPLICATED)
-
-    def empty_sampler_state(self) -> sampler.SamplerState:
-        return self.group.zeros(self._sampler_shapes(), REPLICATED)
 
     def empty_masks(self, rows: int) -> np.ndarray:
         return np.zeros((rows, sampler.mask_words(self._config.vocab_size)), np.uint32)
+
+    def empty_tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """One row of the sampler's token facts and of its biases."""
+        return np.zeros(self._config.vocab_size, np.int32), np.zeros(self._config.vocab_size, np.float32)
 
     def pack(self, plan: Plan, program: ProgramId) -> np.ndarray:
         return self._wire(program).pack(self._batch(plan, program))
@@ -128,7 +98,6 @@ class Programs:
         if self.tower is not None and embeddings is not None and program.kind in STAGES:
             return self.tower.define(program, embeddings)
         memory, state = self._memory_shapes(), self._sampler_shapes()
-        num_rows, vocab_size = state.biases.shape
         integers = padded([], program.size, 0)
         match program.kind:
             case "prefill" | "decode":
@@ -140,18 +109,20 @@ class Programs:
                     result_splits=(self._memory_splits, REPLICATED),
                 )
             case "sample":
-                residual = jax.ShapeDtypeStruct((num_rows, self._config.hidden_size), jnp.float32)
+                residual = jax.ShapeDtypeStruct((self._limits.max_num_seqs, self._config.hidden_size), jnp.float32)
                 words = np.zeros((program.size, NUM_WORDS), np.int32)
                 arguments = state, self.head_weights, residual, words, self.empty_masks(program.size)
                 return Definition(self._sample, arguments, splits=(REPLICATED, self._head_splits, *[REPLICATED] * 3))
             case "score":
-                operands = memory.residual, self.head_weights, scorer.score_inputs(program.size, [])
+                operands: tuple[Any, ...] = memory.residual, self.head_weights, scorer.score_inputs(program.size, [])
                 return Definition(self._score, operands, (), (REPLICATED, self._head_splits, REPLICATED))
-            case "write_page_table":
-                return Definition(_write_page_table, (memory.page_table, integers, integers, integers))
-            case "set_sampler_row":
-                tables = np.zeros(vocab_size, np.int32), np.zeros(vocab_size, np.float32)
-                return Definition(sampler.set_row, (state, np.int32(0), *tables))
+            case "admit":
+                operands = memory.page_table, state, (integers,) * 3, (np.int32(0), *self.empty_tables())
+                return Definition(_admit, operands, (0, 1))
+            case "allocate":
+                splits = self._memory_splits, REPLICATED, REPLICATED
+                zeros = partial(self.group.zeros, (memory, embeddings, state), splits)
+                return Definition(zeros, (), (), result_splits=splits)
         return self._pool_definition(program, memory.pools, integers)
 
     def _pool_definition(self, program: ProgramId, pools: Pools, indices: Any) -> Definition:
@@ -159,6 +130,12 @@ class Programs:
         if program.kind == "settle":
             settle = partial(pool_access.settle, backend=self._backend)
             return Definition(settle, (pools, *np.zeros(4, np.int32)), (0,), (splits, *[REPLICATED] * 4), splits)
+        if program.kind == "exchange":
+            places = {"pages": indices, "slot": indices[:1]}
+            block = jax.eval_shape(pool_access.read_both, pools, places)
+            argument_splits = splits, REPLICATED, self.block_splits, REPLICATED
+            arguments = pools, places, block, places
+            return Definition(pool_access.exchange, arguments, (0,), argument_splits, (splits, self.block_splits))
         names = pool_access.SLOT_ARRAYS if program.kind.endswith("slot") else pool_access.PAGE_ARRAYS
         read = partial(pool_access.read, names=names)
         block = jax.eval_shape(read, pools, indices)
@@ -166,10 +143,6 @@ class Programs:
         if program.kind.startswith("read"):
             return Definition(read, (pools, indices), (), (splits, REPLICATED), block_splits)
         return Definition(pool_access.write, (pools, indices, block), (0,), (splits, REPLICATED, block_splits), splits)
-
-    def _lower(self, program: ProgramId) -> jax.stages.Lowered:
-        function, arguments, donated = self.define(program)
-        return jax.jit(function, donate_argnums=donated, compiler_options=dict(COMPILER_OPTIONS)).lower(*arguments)
 
     def _memory_shapes(self) -> Memory:
         limits = self._limits
@@ -179,6 +152,7 @@ class Programs:
         return Memory(self._config.pool_shapes(pool_sizes(limits), self._dtype), page_table, residual)
 
     def _embeddings_shape(self) -> jax.ShapeDtypeStruct | None:
+        """The pool that the vision tower writes and prefill reads."""
         shape = self._limits.embedding_rows, self._config.hidden_size
         return None if self.tower is None else jax.ShapeDtypeStruct(shape, self._dtype)
 
@@ -236,6 +210,13 @@ class Programs:
 
 def pool_sizes(limits: Limits) -> PoolSizes:
     return PoolSizes(limits.kv_cache_tokens, limits.num_slots, limits.max_num_seqs, limits.ring_length)
+
+
+def _admit(
+    page_table: jax.Array, state: sampler.SamplerState, entries: tuple[jax.Array, ...], row: tuple[jax.Array, ...]
+) -> tuple[jax.Array, sampler.SamplerState]:
+    """Write `entries` of the page table, and set one `row` of the sampler. Either may be all padding."""
+    return _write_page_table(page_table, *entries), sampler.set_row(state, *row)
 
 
 def _write_page_table(table: jax.Array, rows: jax.Array, positions: jax.Array, pages: jax.Array) -> jax.Array:

@@ -73,7 +73,7 @@ def load(folder, **options):
 
 @pytest.fixture(scope="module")
 def warm_engine(folder):
-    return load(folder, enforce_eager=False)
+    return load(folder, enforce_eager=False, compile_in_background=False)
 
 
 @pytest.fixture(scope="module")

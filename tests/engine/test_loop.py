@@ -163,13 +163,13 @@ def test_pools_are_updated_in_place(make_llm):
 @pytest.mark.usefixtures("unoptimized")
 def test_no_program_holds_a_copy_of_a_pool(tiny_model, dtype, replay):
     limits = {"kv_cache_tokens": 200_000, "num_snapshot_slots": 5000, "max_num_seqs": 2, "max_num_batched_tokens": 16}
-    runner = LLM(
-        tiny_model, dtype=dtype, enable_linear_replayssm=replay, host_cache_bytes=1 << 20, **limits
-    )._core.runner
+    llm = LLM(tiny_model, dtype=dtype, enable_linear_replayssm=replay, host_cache_bytes=1 << 20, **limits)
+    llm.wait_until_compiled()
+    runner = llm._core.runner
     sizes = [array.nbytes for pool in runner.memory.pools for array in pool[:2]]
-    for (kind, _), program in runner.programs._compiled.items():
+    for (kind, _), program in runner.compiler._compiled.items():
         assert program.memory_analysis().temp_size_in_bytes < min(sizes), kind
-        if kind in ("prefill", "decode", "settle", "write_slot", "write_pages"):
+        if kind in ("prefill", "decode", "settle", "write_slot", "write_pages", "exchange"):
             assert program.memory_analysis().alias_size_in_bytes >= sum(sizes), kind
 
 
@@ -181,6 +181,7 @@ def test_nothing_compiles_after_warm_up(tiny_model):
         enable_linear_replayssm=True,
         host_cache_bytes=AMPLE_HOST,
         mamba_state_cache_interval=18,
+        compile_in_background=False,
         **LIMITS,
     )
     compilations, events = llm.stats().compilations, []

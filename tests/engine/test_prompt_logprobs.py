@@ -96,11 +96,11 @@ def test_a_neighbour_whose_logits_are_not_finite_changes_nothing(llm):
 
 
 def test_logits_exist_for_a_few_positions_at_a_time(llm, monkeypatch):
-    programs, sizes = llm._core.runner.programs, []
-    get = type(programs).__getitem__
-    monkeypatch.setattr(type(programs), "__getitem__", lambda self, id_: sizes.append(id_) or get(self, id_))
+    compiler, sizes = llm._core.runner.compiler, []
+    get = type(compiler).__getitem__
+    monkeypatch.setattr(type(compiler), "__getitem__", lambda self, id_: sizes.append(id_) or get(self, id_))
     generate(llm, [tokens(1000, 1)], greedy(1, prompt_logprobs=20))
     sizes = [size for kind, size in sizes if kind == "score"]
     assert sum(sizes) >= 999 and max(sizes) == 24
-    memory = get(programs, ProgramId("score", 24)).memory_analysis()
+    memory = get(compiler, ProgramId("score", 24)).memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 1000 * VOCAB_SIZE * 4 / 2
