@@ -9,7 +9,7 @@ from typing import Any
 from safetensors.numpy import save_file
 
 from hybridlm.loading.model_files import DEMO_FOLDER, ModelFiles
-from hybridlm.loading.weights import parameters, randomize_weights
+from hybridlm.loading.weights import randomize_weights, whole_tensors
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.families import qwen3_5
 from hybridlm.runner.device import find_group
@@ -65,7 +65,5 @@ def write_model(size: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(text | {"model_type": "qwen3_5_text"}))
     model = Decoder(ModelFiles(folder, None, None).config, "float32")
     randomize_weights(model, 0, find_group(1))
-    tensors = {
-        qwen3_5.tensor_sources(model.config, name)[-1].name: param.whole() for name, param in parameters(model).items()
-    }
+    tensors = {qwen3_5.tensor_sources(model.config, name)[-1].name: whole for name, whole in whole_tensors(model)}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

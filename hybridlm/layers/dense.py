@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from hybridlm.layers.weight import Features, matrix, parameter
+from hybridlm.parallel.split import Section
 from pallas_kernels import Backend
 
 
@@ -17,6 +18,19 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
         return self.weight.matmul(x, out_dtype)
+
+
+class JoinedLinear(Linear):
+    """The projections `names`, each with these `outputs`, as one product. The loader lays their matrices end to end.
+
+    A device holds its share of each, so its result too is the projections' results in that order.
+    """
+
+    def __init__(
+        self, names: tuple[str, ...], inputs: int, outputs: Section, dtype: DTypeLike, stack: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(inputs, (outputs,) * len(names), dtype, stack)
+        self.weight.set_metadata(joins=names)
 
 
 def project_each(x: jax.Array, *layers: Linear, backend: Backend) -> list[jax.Array]:

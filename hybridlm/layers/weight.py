@@ -88,7 +88,8 @@ class Weight(struct.PyTreeNode):
 class Parameter(nnx.Param[Any]):
     """Holds an array or a `Weight`, whose attributes it passes on, as any NNX variable does.
 
-    Its own `whole_shape` and `split` describe the plain form, which fingerprints and converted weights keep.
+    Its own `whole_shape` and `split` describe the plain form, which fingerprints and converted weights keep. If it
+    `joins` the matrices of several layers, they keep each one's outputs apart, under that layer's name.
     """
 
     @property
@@ -116,7 +117,7 @@ def parameter(*axes: Features, dtype: DTypeLike = jnp.float32) -> Parameter:
         if not isinstance(axis, int):
             split = Split(index, axis)
         shape.append(axis if isinstance(axis, int) else split.length)
-    return Parameter(jax.ShapeDtypeStruct(tuple(shape), dtype), split=split, whole_shape=tuple(shape))
+    return Parameter(jax.ShapeDtypeStruct(tuple(shape), dtype), split=split, whole_shape=tuple(shape), joins=())
 
 
 def matrix(*axes: Features, dtype: DTypeLike, input_axes: int = 1) -> Parameter:

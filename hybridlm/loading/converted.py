@@ -42,7 +42,7 @@ def _save_part(folder: Path, number: int, part: dict[str, np.ndarray]) -> None:
 
 
 class ConvertedWeights:
-    """Holds one part at a time, so read them in order."""
+    """Holds one part at a time, so read them in order. To go back to a part reads all of it again."""
 
     def __init__(self, files: ModelFiles) -> None:
         manifest = files.read_json(CONVERTED_MANIFEST)
@@ -66,7 +66,7 @@ class ConvertedWeights:
                 check_shape(name, tuple(stored), shape)
                 if not (self._data / str(part)).is_dir():
                     raise self._damaged(part, "It is missing")
-                return Reading(str(part), partial(self._read, name, part, checksum))
+                return Reading(f"{part:09}", partial(self._read, name, part, checksum))
         raise missing_tensor(name, CONVERTED_MANIFEST)
 
     def _read(self, name: str, part: int, checksum: int, _dtype: DTypeLike) -> np.ndarray:

@@ -15,7 +15,7 @@ from hybridlm.layers.experts import ExpertsConfig
 from hybridlm.layers.gated_delta import GatedDeltaConfig
 from hybridlm.layers.mamba2 import Mamba2Config
 from hybridlm.layers.vision import VisionTower
-from hybridlm.loading.weights import parameters
+from hybridlm.loading.weights import whole_tensors
 from hybridlm.models.decoder import Decoder, DecoderConfig
 
 
@@ -53,8 +53,7 @@ def _further_settings(config: DecoderConfig) -> list[object]:
 
 def _digest(settings: list[object], model: nnx.Module) -> str:
     digest = hashlib.sha256(json.dumps(settings).encode())
-    for name, param in sorted(parameters(model).items()):
-        whole = param.whole()
+    for name, whole in whole_tensors(model):
         digest.update(f"{name}{whole.shape}".encode())
         digest.update(np.ascontiguousarray(whole).view(np.uint8).data)
     return digest.hexdigest()

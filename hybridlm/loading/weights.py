@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from hybridlm.layers.weight import Parameter
 from hybridlm.loading.converted import ConvertedWeights
 from hybridlm.loading.model_files import TOWER_PREFIX, ModelFiles
 from hybridlm.loading.safetensors_files import SafetensorsFiles
+from hybridlm.loading.storage import Reading
 from hybridlm.models.decoder import Decoder
 from hybridlm.parallel.group import DeviceGroup, bytes_per_device
 
@@ -35,39 +36,79 @@ def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
     return sum(bytes_per_device(param.get_value(), param.splits, devices) for param in parameters(model).values())
 
 
-def read_weights(
-    model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str = "auto"
-) -> Iterator[tuple[str, Parameter, np.ndarray]]:
-    """Check every tensor's name and shape, then give each parameter's name and whole value, one at a time.
+def tensor_shapes(name: str, param: Parameter) -> dict[str, tuple[int, ...]]:
+    """The names and shapes by which files, fingerprints and random weights know a parameter: its own, or its parts'."""
+    if not param.joins:
+        return {name: param.whole_shape}
+    *owners, _, leaf = name.split(".")
+    *stack, outputs, inputs = param.whole_shape
+    return {".".join((*owners, part, leaf)): (*stack, outputs // len(param.joins), inputs) for part in param.joins}
 
-    A value has the dtype that it is stored in, or the parameter's if that is FP8.
+
+def whole_tensors(model: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
+    """Read back from the devices one parameter at a time, in the order of their names."""
+    for name, param in sorted(parameters(model).items()):
+        parts = np.split(param.whole(), len(param.joins), axis=-2) if param.joins else [param.whole()]
+        yield from zip(tensor_shapes(name, param), parts, strict=True)
+
+
+def read_weights(
+    model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str = "auto", joined: bool = False
+) -> Iterator[tuple[str, Parameter, np.ndarray]]:
+    """Check every tensor's name and shape, then give each one's name, parameter and whole value, one at a time.
+
+    A value has the dtype that it is stored in, or the parameter's if that is FP8. With `joined`, the tensors that share
+    a parameter come as one, with its name and dtype.
     """
     converted = load_format == "orbax" or (load_format == "auto" and files.is_converted)
     reader = ConvertedWeights(files) if converted else SafetensorsFiles(files)
-    params = parameters(model)
-    readings = {name: reader.find(name, param.whole_shape) for name, param in params.items()}
+
+    def find(name: str, param: Parameter) -> _Found:
+        return _Found(
+            name, param, {part: reader.find(part, shape) for part, shape in tensor_shapes(name, param).items()}
+        )
+
+    found = [find(name, param) for name, param in parameters(model).items()]
     if tower is not None:
-        tower_params = {TOWER_PREFIX + name: param for name, param in parameters(tower).items()}
         try:
-            readings |= {name: reader.find(name, param.whole_shape) for name, param in tower_params.items()}
+            found += [find(TOWER_PREFIX + name, param) for name, param in parameters(tower).items()]
         except ValueError as error:
             raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
-        params |= tower_params
     if model.lm_head is None and isinstance(reader, SafetensorsFiles):
         reader.check_head_is_tied()
-    sizes = {name: size_in_bytes(param) for name, param in params.items()}
-    total = sum(sizes.values())
+    total = sum(size_in_bytes(each.param) for each in found)
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
         # Largest first within a file: its passing copies then meet a device that is still empty.
-        for name in sorted(params, key=lambda name: (readings[name].file, -sizes[name])):
-            yield name, params[name], readings[name].read(params[name].dtype)
-            progress.update(sizes[name])
+        for name, param, parts in sorted(found, key=lambda each: (each.files, -size_in_bytes(each.param))):
+            if joined and param.joins:
+                yield name, param, _read_joined(param, list(parts.values()))
+            else:
+                yield from ((part, param, reading.read(param.dtype)) for part, reading in parts.items())
+            progress.update(size_in_bytes(param))
+
+
+class _Found(NamedTuple):
+    name: str
+    param: Parameter
+    parts: dict[str, Reading]
+
+    @property
+    def files(self) -> list[str]:
+        """In their order, what reaches into a second file comes after all that lies within the first."""
+        return list(dict.fromkeys(part.file for part in self.parts.values()))
+
+
+def _read_joined(param: Parameter, parts: list[Reading]) -> np.ndarray:
+    whole = np.empty(param.whole_shape, param.dtype)
+    for rows, part in zip(np.split(whole, len(parts), axis=-2), parts, strict=True):
+        rows[...] = part.read(param.dtype)
+    return whole
 
 
 def load_weights(
     model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str, group: DeviceGroup
 ) -> None:
-    for _, param, whole in read_weights(model, tower, files, load_format):
+    for _, param, whole in read_weights(model, tower, files, load_format, True):
         param.fill(whole, group)
 
 
@@ -79,8 +120,10 @@ def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
         for _, module in nnx.iter_modules(model)
         if isinstance(module, RMSNorm | LayerNorm | GroupNorm)
     }
-    for index, (name, param) in enumerate(parameters(model).items()):
-        shape = param.whole_shape
+    index = 0
+    for name, param in parameters(model).items():
+        shapes = list(tensor_shapes(name, param).values())
+        shape, parts = shapes[0], len(shapes)
         if id(param) in norm_centres:
             centre, radius = norm_centres[id(param)], 0.1
         elif name.endswith("A_log"):
@@ -90,9 +133,15 @@ def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
         else:
             inputs = shape[2:] if len(shape) == 3 else shape[1:]  # three axes: a stack of matrices
             centre, radius = 0.0, (3 / math.prod(inputs or shape)) ** 0.5
-        param.fill(_uniform(key, index, centre - radius, centre + radius, shape, param.dtype), group)
+        param.fill(_uniform(key, index, centre - radius, centre + radius, shape, param.dtype, parts), group)
+        index += parts
 
 
-@partial(jax.jit, static_argnums=(4, 5))
-def _uniform(key: jax.Array, index: int, low: float, high: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, low, high).astype(dtype)
+@partial(jax.jit, static_argnums=(4, 5, 6))
+def _uniform(
+    key: jax.Array, first: int, low: float, high: float, shape: tuple[int, ...], dtype: Any, parts: int
+) -> jax.Array:
+    """The tensors numbered from `first`, each of `shape`, joined along their outputs."""
+    keys = (jax.random.fold_in(key, first + part) for part in range(parts))
+    tensors = [jax.random.uniform(own, shape, jnp.float32, low, high).astype(dtype) for own in keys]
+    return jnp.concatenate(tensors, axis=-2) if parts > 1 else tensors[0]

@@ -83,7 +83,7 @@ class Block(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """The parameters' paths are part of two stored formats: the converted weights and the saved cache's fingerprint."""
+    """The parameters' paths, and the names that they join, are part of converted weights and of the fingerprint."""
 
     def __init__(self, config: DecoderConfig, dtype: DTypeLike) -> None:
         self.config = config

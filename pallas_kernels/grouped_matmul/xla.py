@@ -1,6 +1,7 @@
 """The grouped product in plain JAX: a loop over the groups that have rows, and within each over tiles of its rows.
 
 XLA copies a slice before it multiplies by it, so a group's weights are sliced once, outside the loop over its tiles.
+A large matrix is taken in two bands of its outputs, so that the copy is still in the processor's cache when it is used.
 """
 
 from functools import partial
@@ -15,18 +16,22 @@ from pallas_kernels.rows import at
 _slice = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 # On a CPU a product of several rows has a fixed cost of some tens of rows, which a product of one row avoids.
 _MIN_TILE, _MAX_TILE = 8, 64
+_CACHED_BYTES = 4 << 20
+
+type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
     """Shapes as in `grouped_matmul.matmul`."""
-    rows, (groups, outputs, _) = len(x), weights.shape
-    tile = row_tile(rows, groups)
+    rows, (groups, outputs, inputs) = len(x), weights.shape
+    tile, width = row_tile(rows, groups), band_width(outputs, inputs)
+    bands = weights.reshape(-1, width, inputs)
     stops = jnp.cumsum(group_sizes)
 
-    def multiply_group(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, out = carry
+    def multiply_band(carry: _Carry) -> _Carry:
+        start, column, out = carry
         group = jnp.argmax(stops > start)
-        stop, matrix = at(stops, group), at(weights, group)
+        stop, matrix = at(stops, group), at(bands, (group * outputs + column) // width)
 
         def multiply_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             start, out = carry
@@ -41,13 +46,20 @@ def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Arra
                 preferred_element_type=jnp.float32,
             )
             finished = (first + np.arange(tile) < start)[:, None]
-            block = jnp.where(finished, _slice(out, first, tile), product.astype(out.dtype))
-            return start + tile, lax.dynamic_update_slice_in_dim(out, block, first, 0, allow_negative_indices=False)
+            before = lax.dynamic_slice(out, (first, column), (tile, width), allow_negative_indices=False)
+            block = jnp.where(finished, before, product.astype(out.dtype))
+            return start + tile, lax.dynamic_update_slice(out, block, (first, column), allow_negative_indices=False)
 
-        return stop, lax.while_loop(lambda carry: carry[0] < stop, multiply_tile, (start, out))[1]
+        out = lax.while_loop(lambda carry: carry[0] < stop, multiply_tile, (start, out))[1]
+        return jnp.where(column + width == outputs, stop, start), (column + width) % outputs, out
 
-    initial = (jnp.int32(0), jnp.zeros((rows, outputs), x.dtype))
-    return lax.while_loop(lambda carry: carry[0] < stops[-1], multiply_group, initial)[1]
+    initial = (jnp.int32(0), jnp.int32(0), jnp.zeros((rows, outputs), x.dtype))
+    return lax.while_loop(lambda carry: carry[0] < stops[-1], multiply_band, initial)[2]
+
+
+def band_width(outputs: int, inputs: int) -> int:
+    """A CPU multiplies in float32 whatever the dtype. More bands gain it little, and each makes a GPU's host wait."""
+    return outputs // 2 if outputs % 2 == 0 and 4 * outputs * inputs > _CACHED_BYTES else outputs
 
 
 def row_tile(rows: int, groups: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import grouped_matmul
-from pallas_kernels.grouped_matmul import reference
+from pallas_kernels.grouped_matmul import reference, xla
 from tests.kernels.accuracy import assert_close
 
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -54,6 +54,11 @@ SIZES = {
 @pytest.mark.parametrize("name", SIZES)
 def test_prefill(name, dtype, backend):
     check(SIZES[name], 600, dtype, backend)
+
+
+def test_a_large_matrix_is_taken_in_two_bands():
+    assert xla.band_width(1026, 1024) == 513
+    check([9, 0, 2], 12, "float32", "xla", outputs=1026, inputs=1024)
 
 
 def test_decode_with_more_groups_than_rows(backend):
