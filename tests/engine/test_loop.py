@@ -205,6 +205,15 @@ def test_nothing_compiles_after_warm_up(tiny_model):
     assert llm.stats().compilations == compilations > 0
 
 
+def test_admitting_a_plain_request_leaves_every_other_rows_biases(llm):
+    rows = LIMITS["max_num_seqs"]
+    for leaver in (0, rows - 1):
+        params = [greedy(1 if row == leaver else 6, logit_bias={7: 100}) for row in range(rows)]
+        prompts = [tokens(3, seed) for seed in range(rows + 1)]
+        *biased, _ = generate(llm, prompts, [*params, greedy(1, logit_bias=None)])
+        assert {token for result in biased for token in result.outputs[0].token_ids} == {7}
+
+
 def test_a_dropped_engine_frees_its_weights_and_pools(tiny_model):
     gc.collect()
     before = len(jax.live_arrays())

@@ -17,14 +17,23 @@ from hybridlm.options import Options
 from hybridlm.runner.buckets import Buckets
 from hybridlm.runner.compiler import Compiler
 from hybridlm.runner.device import Device
+from hybridlm.runner.mover import EXCHANGE, PAGE_MOVES, SLOT_MOVES
 from hybridlm.runner.runner import Runner
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.runner.tower_programs import TowerPrograms
 from hybridlm.runner.warm_up import all_programs, first_programs
 from tests import demo
-from tests.engine.support import AMPLE_HOST, generate, greedy, logprob_table, prompt, released_shapes
+from tests.engine.support import (
+    AMPLE_HOST,
+    SMALL,
+    generate,
+    greedy,
+    logprob_table,
+    prompt,
+    push_to_host,
+    released_shapes,
+)
 from tests.engine.test_images import PARAMS, PROMPTS, assert_matches, images_of, with_images
-from tests.grid import grid
 from tests.inputs.support import transformers_pixels
 from tests.prompts import tokens
 from tests.vision_model import VOCAB_SIZE, write_vision_model
@@ -105,23 +114,15 @@ def ask_for_everything(llm):
     return [*sampled.outputs[1].token_ids, *(value for score in scores for value in score.token_logprobs)]
 
 
-@pytest.mark.parametrize(("devices", "to_the_end"), grid(quick=[(1, False)], full=[(1, True), (2, False)]))
+@pytest.mark.parametrize("to_the_end", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("unoptimized")
-def test_no_request_waits_for_a_compilation(tmp_path, monkeypatch, release, compilations, devices, to_the_end):
-    if devices > jax.local_device_count():
-        pytest.skip("needs more GPUs")
+def test_no_request_waits_for_a_compilation(tmp_path, monkeypatch, release, compilations, to_the_end):
     fit = Buckets.fit
     monkeypatch.setattr(Buckets, "fit", lambda *a, **k: fit(*a, **k)._replace(rows=[1, 4], tokens=[16, 64, 256]))
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "kv_cache_tokens": 600, "num_snapshot_slots": 1}
     gc.collect()
     arrays = len(jax.live_arrays())
-    llm = LLM(
-        write_vision_model(tmp_path),
-        dtype="float32",
-        tensor_parallel_size=devices,
-        max_logprobs=VOCAB_SIZE,
-        **limits | EVERYTHING,
-    )
+    llm = LLM(write_vision_model(tmp_path), dtype="float32", max_logprobs=VOCAB_SIZE, **limits | EVERYTHING)
     first = list(compilations)
     assert llm.stats().compilations <= len(first) <= (11 if jax.default_backend() == "cpu" else 12)
     figures = ask_for_everything(llm)
@@ -146,6 +147,21 @@ def test_no_request_waits_for_a_compilation(tmp_path, monkeypatch, release, comp
     assert len(jax.live_arrays()) == arrays
     release()
     assert (compiler.finished.exception(60) is None, compiler.num_compiled) == (to_the_end, count)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "devices"), [("qwen3_5_moe", 2), ("llama", 1)])
+def test_one_program_stands_in_for_all_copies_whatever_the_pools(make_llm, monkeypatch, family, devices):
+    if devices > jax.local_device_count():
+        pytest.skip("needs more GPUs")
+    llm, document = make_llm(family=family, devices=devices, host_bytes=AMPLE_HOST, **SMALL), tokens(87, 1)
+    monkeypatch.setattr(Compiler, "is_ready", lambda _, program: program not in (*PAGE_MOVES, *SLOT_MOVES))
+    (computed,) = generate(llm, [prompt([*document, 6], cache_salt="apart")])
+    llm.reset_prefix_cache()
+    push_to_host(llm, document)
+    (loaded,) = generate(llm, [[*document, 6]])
+    assert llm.stats().host_loads == 1 and EXCHANGE in llm._core.runner.compiler._compiled
+    np.testing.assert_allclose(logprob_table(loaded.outputs[0]), logprob_table(computed.outputs[0]), atol=1e-3, rtol=0)
 
 
 def test_an_async_engine_can_be_waited_for_and_shut_down_while_it_compiles(monkeypatch, release):
