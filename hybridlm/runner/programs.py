@@ -22,8 +22,9 @@ from hybridlm.scheduler import Limits, Plan
 from pallas_kernels import Backend
 
 # XLA starts to compute values twice once a program's arguments pass 80% of a GPU's memory, as weights and pools do by
-# design. The workspace has been planned already.
-COMPILER_OPTIONS = MappingProxyType({"xla_disable_hlo_passes": "rematerialization"})
+# design. The workspace has been planned already. XLA would also join the products of one input, by concatenating their
+# weights in every step.
+COMPILER_OPTIONS = MappingProxyType({"xla_disable_hlo_passes": "rematerialization,dot-merger"})
 
 type HeadWeights = dict[int, jax.Array]
 """By their index among all weights."""
