@@ -7,19 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridlm.runner.sampler import ENDS_REQUEST, FORBIDDEN, IN_PROMPT, SamplerInputs, mask_words
 from hybridlm.sampling_params import SamplingParams
+from pallas_kernels.sampling.rules import ENDS_REQUEST, FLAGS, FLOATS, FORBIDDEN, IN_PROMPT, Settings, mask_words
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # settings stay positive and finite in float32
-# The fields of `SamplerInputs`, in words of four bytes, so that a step sends one array.
-_FLAGS = ("adjusted", "wants_ranking", "constrained")
-_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_RECORD = np.dtype(
-    [(name, "2u4" if name == "key" else "f4" if name in _FLOATS else "i4") for name in SamplerInputs._fields]
-)
+# The fields of `Settings`, in words of four bytes, so that a step sends one array.
+_RECORD = np.dtype([(name, "2u4" if name == "key" else "f4" if name in FLOATS else "i4") for name in Settings._fields])
 NUM_WORDS = _RECORD.itemsize // 4
-_POSITION = SamplerInputs._fields.index("position")
+_POSITION = Settings._fields.index("position")
 
 
 class TokenRules:
@@ -102,7 +98,7 @@ class RowSettings:
             params.presence_penalty,
             params.frequency_penalty,
             0 if constrained else min(len(sampling.prompt_token_ids) + params.min_tokens, 2**31 - 1),
-            bool(params.logprobs),
+            params.logprobs + 1 if params.logprobs else 0,  # the drawn token may be among them
             constrained,
         )
 
@@ -113,12 +109,12 @@ class RowSettings:
         return words
 
 
-def sampler_inputs(words: Any) -> SamplerInputs:
+def sampler_inputs(words: Any) -> Settings:
     """From what `RowSettings.gather` returns."""
     columns, start = [], 0
-    for name in SamplerInputs._fields:
+    for name in Settings._fields:
         field = _RECORD[name]
         column = words[:, start : start + field.itemsize // 4].view(field.base).reshape(-1, *field.shape)
-        columns.append(column != 0 if name in _FLAGS else column)
+        columns.append(column != 0 if name in FLAGS else column)
         start += field.itemsize // 4
-    return SamplerInputs(*columns)
+    return Settings(*columns)

@@ -4,14 +4,11 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from hybridlm.runner.buckets import round_up
 from hybridlm.runner.packing import padded
-from hybridlm.runner.sampler import likeliest
 from hybridlm.scheduler import Plan, Query
-from pallas_kernels import Backend
+from pallas_kernels import Backend, sampling
 
 MAX_TARGETS = 1024
 
@@ -21,7 +18,7 @@ class ScoreInputs(NamedTuple):
     rows: jax.Array  # [MAX_TARGETS], into `places`
     tokens: jax.Array  # [MAX_TARGETS]
     ranked_tokens: jax.Array  # [R], the token whose rank is wanted
-    wants_likeliest: jax.Array  # []
+    num_likeliest: jax.Array  # [R]
 
 
 class ScoreOutputs(NamedTuple):
@@ -56,27 +53,29 @@ class Scores(NamedTuple):
 
 def score(logits: jax.Array, inputs: ScoreInputs, num_ranked: int, backend: Backend = "xla") -> ScoreOutputs:
     """logits: float32 [R, vocabulary]. A row with any that is not finite gives NaN."""
-    normalizers = jnp.where(jnp.isfinite(logits).all(axis=1), jax.nn.logsumexp(logits, axis=1), jnp.nan)
-    ranked = jnp.take_along_axis(logits, inputs.ranked_tokens[:, None], axis=1, mode="clip")
-    top_logits, top_tokens = likeliest(logits, num_ranked, inputs.wants_likeliest)
+    normalizers, ranks, top_logits, top_tokens = sampling.rank(
+        logits, inputs.ranked_tokens, inputs.num_likeliest, num_ranked=num_ranked, backend=backend
+    )
     return ScoreOutputs(
         logprobs=logits[inputs.rows, inputs.tokens] - normalizers[inputs.rows],
-        ranks=1 + jnp.sum(logits > ranked, axis=1),
+        ranks=ranks,
         top_tokens=top_tokens,
         top_logprobs=top_logits - normalizers[:, None],
     )
 
 
 def score_inputs(size: int, targets: list[Target]) -> ScoreInputs:
-    places, ranked_tokens = padded([], size, 0), padded([], size, 0)
+    places, ranked_tokens, num_likeliest = (padded([], size, 0) for _ in range(3))
     for target in targets:
         places[target.row], ranked_tokens[target.row] = target.place, target.token
+        if top := target.query.top:
+            num_likeliest[target.row] = max(num_likeliest[target.row], top)
     return ScoreInputs(
         places=places,
         rows=padded([target.row for target in targets], MAX_TARGETS, 0),
         tokens=padded([target.token for target in targets], MAX_TARGETS, 0),
         ranked_tokens=ranked_tokens,
-        wants_likeliest=np.array(any(target.query.top for target in targets)),  # type: ignore[arg-type]
+        num_likeliest=num_likeliest,
     )
 
 
