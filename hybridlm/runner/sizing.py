@@ -4,6 +4,7 @@ All bytes are one device's, except the host tier's.
 """
 
 import logging
+import math
 
 import psutil
 
@@ -14,7 +15,7 @@ from hybridlm.loading.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.options import Options
 from hybridlm.parallel.group import bytes_per_device
-from hybridlm.runner.device import Device
+from hybridlm.runner.device import PINNED_LIMIT_VARIABLE, Device, pinned_limit
 from hybridlm.runner.mover import MAX_STAGED_BYTES
 from hybridlm.runner.tower_programs import TowerPrograms
 from hybridlm.scheduler import Limits
@@ -30,6 +31,12 @@ _RUNNING_SHARE = 0.5
 """The most of the pools' memory that the running sequences get."""
 _SNAPSHOT_SHARE = 0.4
 """Of the rest, what snapshots get. Pages get the remainder."""
+_FEW_GPU_ROWS = 32
+"""A GPU's decode step costs little more for this many rows than for one, so fewer waste the card."""
+_FEWEST_SNAPSHOTS = 4
+"""What stays when snapshots give way to running sequences."""
+_PINNED_MARGIN = 17 / 16
+"""Pinned memory also has gaps between blocks, and carries every other copy to and from the device."""
 _EMBEDDED_STEPS = 4
 """The embedding pool holds the longest prompt, and at least this many full steps, so that images fill a batch."""
 _WITHOUT_TOWER = "limit_mm_per_prompt={'image': 0}"
@@ -54,10 +61,10 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
     given = (rows or 0) * row_bytes + (1 + (snapshots or 0)) * slot_bytes
     given += (pages or options.max_model_len or 0) * page_bytes
 
-    spare = _bytes_beside_weights(options, model, device, vision)
-    if vision is not None:
-        spare -= TowerPrograms(vision, min(longest, pages or longest), on_gpu=device.is_gpu).workspace_bytes
+    tower_bytes = _tower_bytes(options, device, vision, min(longest, pages or longest))
+    spare = _bytes_beside_weights(options, model, device, vision) - tower_bytes
     if options.host_cache_bytes and device.is_gpu:
+        _check_pinned(options.host_cache_bytes, devices)
         spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
     batched_tokens, most_rows = _fit_step(options, config, device, int((spare - given) * _WORKSPACE_SHARE))
     spare -= workspace_bytes(config, batched_tokens, most_rows, devices)
@@ -80,6 +87,18 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
         share = budget if pages else int(budget * _SNAPSHOT_SHARE)
         snapshots = _clamp(share // slot_bytes, 1, most_prefixes)
         budget -= snapshots * slot_bytes
+    wanted_rows = min(_FEW_GPU_ROWS, batched_tokens) if device.is_gpu and options.max_num_seqs is None else 0
+    if rows < wanted_rows and budget > 0:
+        # A roomy card keeps two margins that this one cannot afford. The sampler had workspace for rows that did not
+        # fit. And the tower and a step run in turn, so they can share theirs, but for the residual stream.
+        sampler_bytes = workspace_bytes(config, 0, 1)
+        step_bytes = workspace_bytes(config, batched_tokens, 0, devices) - 4 * batched_tokens * config.hidden_size
+        margins = (most_rows - rows) * sampler_bytes + min(tower_bytes, step_bytes)
+        yielding = max(snapshots - _FEWEST_SNAPSHOTS, 0) if options.num_snapshot_slots is None else 0
+        more = min((margins + yielding * slot_bytes) // (row_bytes + sampler_bytes), min(wanted_rows, most_rows) - rows)
+        snapshots -= max(math.ceil((more * (row_bytes + sampler_bytes) - margins) / slot_bytes), 0)
+        rows += more
+        spare += margins - more * sampler_bytes
     if pages is None:
         # A small model would never fill its share. A budget that is spent still leaves room for one request.
         fewest = options.max_model_len or min(longest, 2048)
@@ -113,7 +132,10 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
             f"of memory left beside the weights and the workspace, and {limits} needs {needed / _GIB:.1f} GiB. "
             f"Lower those options{', or raise gpu_memory_utilization' if device.is_gpu else ''}."
             + (f" Images take less with a lower max_pixels, and nothing with {_WITHOUT_TOWER}." if vision else "")
+            + _held_by_others(options, device)
         )
+    if rows < wanted_rows:
+        _warn_of_few_rows(limits)
     logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
     return limits
 
@@ -122,7 +144,7 @@ def _bytes_beside_weights(options: Options, model: Decoder, device: Device, visi
     usable = device.free_bytes
     weight_bytes = weight_bytes_per_device(model, options.tensor_parallel_size) + size_in_bytes(vision and vision.tower)
     if device.is_gpu and options.gpu_share is not None:
-        usable = min(usable, int(options.gpu_share * device.total_bytes))
+        usable = min(max(usable - _autotuning_bytes(options, model), 0), int(options.gpu_share * device.total_bytes))
     if weight_bytes >= usable:
         remedies = [
             "Choose a smaller model",
@@ -133,9 +155,43 @@ def _bytes_beside_weights(options: Options, model: Decoder, device: Device, visi
         raise ValueError(
             f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of its memory in "
             f"{model.dtype}, and {device.name} has {usable / _GIB:.1f} GiB to use. "
-            f"{', '.join(remedies)} or a larger device."
+            f"{', '.join(remedies)} or a larger device.{_held_by_others(options, device)}"
         )
     return usable - weight_bytes
+
+
+def _tower_bytes(options: Options, device: Device, vision: Vision | None, longest: int) -> int:
+    if vision is None:
+        return 0
+    backend = device.backend(options.kernel_backend)
+    return TowerPrograms(vision, longest, on_gpu=device.is_gpu, backend=backend).workspace_bytes
+
+
+def _warn_of_few_rows(limits: Limits) -> None:
+    remedies = [
+        "a higher gpu_memory_utilization or tensor_parallel_size",
+        *([_WITHOUT_TOWER] if limits.embedding_rows else []),
+        *(["mamba_save_last_snapshot=False"] if limits.reserves_boundaries else []),
+    ]
+    logger.warning(
+        "Memory allows only %d sequences at once. More fit with %s.", limits.max_num_seqs, ", or ".join(remedies)
+    )
+
+
+def _autotuning_bytes(options: Options, model: Decoder) -> int:
+    """XLA times a product on operands of its own while it compiles. The largest are the head's, with the logits."""
+    head = model.config.hidden_size * model.dtype.itemsize + 4 * (options.max_num_seqs or 256)
+    return head * model.config.vocab_size // options.tensor_parallel_size
+
+
+def _held_by_others(options: Options, device: Device) -> str:
+    """A sentence for an error, or nothing."""
+    if not device.is_gpu or device.free_bytes >= options.gpu_memory_utilization * device.total_bytes:
+        return ""
+    return (
+        f" Only {device.free_bytes / _GIB:.1f} of its {device.total_bytes / _GIB:.1f} GiB are free: another process or "
+        "engine holds the rest, or JAX started with a lower XLA_PYTHON_CLIENT_MEM_FRACTION."
+    )
 
 
 def _fit_step(options: Options, config: DecoderConfig, device: Device, budget: int) -> tuple[int, int]:
@@ -159,6 +215,17 @@ def pool_bytes(model: Decoder, sizes: PoolSizes, devices: int = 1) -> int:
     """At least 1, as a model may lack one kind of layer."""
     config = model.config
     return max(1, bytes_per_device(config.pool_shapes(sizes, model.dtype), config.pool_splits(sizes), devices))
+
+
+def _check_pinned(host_bytes: int, devices: int) -> None:
+    """Past JAX's limit an offload would fail, long after the start."""
+    needed, limit = host_bytes * _PINNED_MARGIN / devices, pinned_limit()
+    if needed > limit:
+        raise ValueError(
+            f"host_cache_bytes={host_bytes} needs {needed / _GIB:.1f} GiB of pinned memory for each GPU, and JAX "
+            f"allows {limit // _GIB}. Set {PINNED_LIMIT_VARIABLE}={math.ceil(needed / _GIB)} before JAX starts, or "
+            f"lower host_cache_bytes to {int(limit * devices / _PINNED_MARGIN)}."
+        )
 
 
 def _checked(host: HostBudget) -> HostBudget:

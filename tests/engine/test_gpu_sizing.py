@@ -1,0 +1,182 @@
+"""Sizing on a GPU, with a faked card: its driver, and JAX's allocator on it."""
+
+import contextlib
+import os
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+from hybridlm.loading.weights import size_in_bytes
+from hybridlm.options import Options
+from hybridlm.runner import device
+from hybridlm.runner.device import Device, find_device
+from hybridlm.runner.programs import pool_sizes
+from hybridlm.runner.sizing import fit_limits, pool_bytes, workspace_bytes
+from hybridlm.runner.tower_programs import TowerPrograms
+from tests.engine.support import released_shapes
+
+GIB = 1 << 30
+FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+H100 = Device("H100", True, 79 * GIB, int(0.93 * 79 * GIB))
+MOE = "Qwen/Qwen3.5-35B-A3B"
+shapes = cache(lambda name: released_shapes(name, "bfloat16"))
+
+
+class Driver:
+    """libcuda for cards of 80 GiB, with this many GiB free on each. `failing` names a call that gives an error."""
+
+    def __init__(self, free, failing=None):
+        self.free, self.failing, self.retained, self.current = free, failing, [], []
+
+    def __getattribute__(self, name):
+        """Like a C function, each call returns a status."""
+        found = object.__getattribute__(self, name)
+        if not name.startswith("cu") or not callable(found):
+            return found
+        return lambda *arguments: 2 if name == self.failing else found(*arguments) or 0
+
+    def cuInit(self, flags):
+        pass
+
+    def cuDeviceGet(self, card, ordinal):
+        card[0] = ordinal
+
+    def cuDevicePrimaryCtxRetain(self, context, card):
+        context[0] = 100 + card.value
+        self.retained.append(card.value)
+
+    def cuDevicePrimaryCtxRelease_v2(self, card):
+        self.retained.remove(card.value)
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.current.append(context.value)
+
+    def cuCtxPopCurrent_v2(self, context):
+        self.current.pop()
+
+    def cuMemGetInfo_v2(self, free, total):
+        free[0], total[0] = self.free[self.current[-1] - 100] * GIB, 80 * GIB
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Fakes cards, on which JAX starts at the first `jax.devices()`. `stats` are in GiB, for a JAX that has started."""
+    monkeypatch.setattr(os, "environ", {})
+    config = SimpleNamespace(jax_enable_x64=False, jax_platforms=None, values={})
+    monkeypatch.setattr(device, "jax", SimpleNamespace(config=config))
+
+    def fake(free, stats=None, failing=None):
+        driver = Driver(free, failing)
+        monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
+
+        def memory_stats():
+            fresh = {"bytes_limit": float(os.environ[FRACTION]) * 80, "bytes_in_use": 0, "pool_bytes": 0}
+            return {key: int(gib * GIB) for key, gib in (fresh if stats is None else stats).items()}
+
+        client = SimpleNamespace(platform_version="PJRT C API\ncuda 13000")
+        common = {"platform": "gpu", "device_kind": "card", "client": client, "memory_stats": memory_stats}
+        cards = [SimpleNamespace(local_hardware_id=ordinal, **common) for ordinal in range(len(free))]
+        device.jax.devices = lambda: cards
+        return driver
+
+    return fake
+
+
+@pytest.mark.parametrize(("free", "gib"), [([79], 0.93 * 80), ([50], 49), ([79, 30], 29)])
+def test_jax_is_asked_for_no_more_than_the_fullest_card_has_free(machine, free, gib):
+    driver = machine(free)
+    found = find_device(0.9, len(free))
+    assert float(os.environ[FRACTION]) == pytest.approx(gib / 80)
+    assert (found.total_bytes, found.free_bytes) == (80 * GIB, pytest.approx(gib * GIB))
+    assert driver.retained == driver.current == []
+
+
+@pytest.mark.parametrize(
+    ("free", "stats", "gib"),
+    [
+        (19, {"bytes_limit": 60, "pool_bytes": 60, "bytes_in_use": 25}, 35),
+        (41, {"bytes_limit": 60, "pool_bytes": 0, "bytes_in_use": 0}, 0.9 * 40),
+        (21, {"bytes_limit": 60, "pool_bytes": 16, "bytes_in_use": 10}, 6 + 0.9 * 20),
+        (19, {"bytes_limit": 60, "bytes_in_use": 5}, 55),
+        (41, {}, 40),
+    ],
+    ids=["a second engine", "a limit out of reach", "a pool that grows", "a pool of unknown size", "no pool"],
+)
+def test_a_jax_that_has_started_offers_what_it_holds_and_can_still_get(machine, free, stats, gib):
+    machine([free], stats)
+    assert find_device(0.9)[2:] == (80 * GIB, pytest.approx(gib * GIB))
+
+
+def test_a_fraction_that_the_user_set_stays(machine):
+    machine([79])
+    os.environ[FRACTION] = "0.5"
+    assert find_device(0.9).free_bytes == 40 * GIB
+
+
+def test_a_process_that_keeps_to_the_cpu_leaves_the_driver_alone(machine):
+    machine([30])
+    device.jax.config.jax_platforms = "cpu"
+    assert device._fraction_to_ask(0.9, 1) == pytest.approx(0.93)
+
+
+def test_a_driver_that_fails_is_reported_and_left_as_it_was(machine, caplog):
+    driver = machine([50], failing="cuMemGetInfo_v2")
+    assert find_device(0.9)[2:] == pytest.approx((80 * GIB, 0.93 * 80 * GIB))
+    assert "cuMemGetInfo_v2 ended with CUDA error 2" in caplog.text
+    assert driver.retained == driver.current == []
+
+
+def test_a_shared_card_is_filled_up_to_what_is_free_less_room_to_compile():
+    model, _ = shapes("9B")
+    limits = fit_limits(Options(model="any"), model, H100._replace(free_bytes=40 * GIB))
+    total = size_in_bytes(model) + pool_bytes(model, pool_sizes(limits))
+    total += workspace_bytes(model.config, limits.max_num_batched_tokens, 256)
+    assert 37 * GIB < total < 40 * GIB - size_in_bytes(model.lm_head)
+    with pytest.raises(ValueError, match=r"too large.*Only 15\.0 of its 79\.0 GiB are free: another process"):
+        fit_limits(Options(model="any"), model, H100._replace(free_bytes=15 * GIB))
+
+
+@pytest.mark.parametrize(
+    ("given", "images", "rows"),
+    [
+        ({}, True, 20),
+        ({}, False, 28),
+        ({"gpu_memory_utilization": 0.92}, True, 28),
+        ({"num_snapshot_slots": 9}, True, 12),
+    ],
+)
+def test_a_model_that_nearly_fills_the_card_runs_more_sequences_for_fewer_snapshots(given, images, rows, caplog):
+    model, vision = shapes(MOE)
+    options = Options(model="any", **given)
+    limits = fit_limits(options, model, H100._replace(free_bytes=75 * GIB), vision if images else None)
+    assert limits.max_num_seqs >= rows and limits.max_model_len >= 32_768
+    assert limits.num_snapshot_slots == 9 if "num_snapshot_slots" in given else limits.num_snapshot_slots >= 4
+    assert (f"only {limits.max_num_seqs} sequences" in caplog.text) == (limits.max_num_seqs < 32)
+
+    workspace = workspace_bytes(model.config, limits.max_num_batched_tokens, limits.max_num_seqs)
+    held = size_in_bytes(model) + pool_bytes(model, pool_sizes(limits))
+    if images:
+        workspace = max(workspace, TowerPrograms(vision, limits.max_model_len, on_gpu=True).workspace_bytes)
+        held += size_in_bytes(vision.tower) + limits.embedding_rows * 2 * model.config.hidden_size
+    assert held + workspace < options.gpu_memory_utilization * H100.total_bytes
+
+
+@pytest.mark.parametrize(
+    ("gib", "devices", "variables", "message"),
+    [
+        (60, 1, {}, None),
+        (64, 1, {}, r"JAX allows 64\. Set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=68 before"),
+        (64, 1, {"LIMIT_GB": "68"}, None),
+        (100, 2, {}, None),
+        (20, 1, {"PREALLOCATE": "true"}, "JAX allows 16"),
+        (1, 1, {"LIMIT_GB": "1.5"}, "must be a whole number of GiB"),
+    ],
+)
+def test_the_host_tier_must_fit_in_what_jax_may_pin(monkeypatch, gib, devices, variables, message):
+    monkeypatch.setattr(os, "environ", {f"XLA_PJRT_GPU_HOST_MEMORY_{key}": value for key, value in variables.items()})
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=512 * GIB))
+    options = Options(model="any", host_cache_bytes=gib * GIB, tensor_parallel_size=devices)
+    model, _ = shapes("9B")
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        assert fit_limits(options, model, H100).host.capacity == gib * GIB
