@@ -11,6 +11,7 @@ from benchmarks.compiled.hlo import Array, Computation, Instruction, Module
 _NO_LAUNCH = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _IN_PLACE = {"scatter": 2, "dynamic-update-slice": 1}  # the operand that holds the new values
 _SELECTING = ("slice", "dynamic-slice", "gather")
+_CONTROL_FLOW = ("while", "conditional")
 
 
 class Launch(NamedTuple):
@@ -22,7 +23,10 @@ class Launch(NamedTuple):
     moved_bytes: int
     """Read and written, for the kind "other". What is read twice counts once."""
     copies: list[tuple[int, ...]]
-    """The shapes of the stored arrays that it writes out again."""
+    """The shapes of the stored arrays that it writes out again, or for a product, that it lays end to end.
+
+    XLA's own product joins them as it reads. Where a card prefers cuBLAS, the joined array is written out first.
+    """
 
 
 def find_launches(text: str, stored: Collection[tuple[int, ...]]) -> list[Launch]:
@@ -34,6 +38,12 @@ def find_launches(text: str, stored: Collection[tuple[int, ...]]) -> list[Launch
         for instruction in module.entry.values()
         if instruction.opcode not in _NO_LAUNCH and not instruction.opcode.endswith("-done")
     ]
+
+
+def control_flow(text: str) -> list[str]:
+    """The loops and branches of a compiled module. The host may have to wait for the device to steer each."""
+    steps = (step for computation in hlo.parse(text).computations.values() for step in computation.values())
+    return [step.name for step in steps if step.opcode in _CONTROL_FLOW]
 
 
 def _layers(module: Module, stored: Collection[tuple[int, ...]]) -> dict[str, str]:
@@ -55,15 +65,18 @@ def _layers(module: Module, stored: Collection[tuple[int, ...]]) -> dict[str, st
 
 
 def _describe(module: Module, launch: Instruction, layer: str, stored: Collection[tuple[int, ...]]) -> Launch:
-    if launch.opcode in ("while", "conditional", "call"):
+    if launch.opcode in (*_CONTROL_FLOW, "call"):
         raise ValueError(f"The launches inside {launch.name} cannot be counted.")
     origin, target, body = launch.attribute("op_name"), launch.attribute("custom_call_target"), module.body(launch)
     if target.endswith("triton"):
         return Launch(origin.split("/")[-2], "kernel", layer, 0, [])
-    if target.startswith("__cublas") or _multiplies(module, body):
-        return Launch(launch.name, "product", layer, 0, [])
-
     operands = [module.entry[name] for name in launch.operands]
+    if target.startswith("__cublas") or _multiplies(module, body):
+        joined = (_argument_behind(module.entry, operands[number]) for number in _concatenated(module, body))
+        return Launch(
+            launch.name, "product", layer, 0, [each.shape for each in joined if each and each.shape in stored]
+        )
+
     read, written = [operand.results[0].size for operand in operands], launch.results
     if body:
         read, written = _elements_read(body), list(_arrays_written(body))
@@ -86,6 +99,18 @@ def _multiplies(module: Module, body: Computation) -> bool:
         or _multiplies(module, module.body(step))
         for step in body.values()
     )
+
+
+def _concatenated(module: Module, body: Computation) -> Iterator[int]:
+    """The numbers of a fusion's parameters that it concatenates, in itself or in a fusion within."""
+    for step in body.values():
+        joined = range(len(step.operands)) if step.opcode == "concatenate" else _concatenated(module, module.body(step))
+        for index in joined:
+            value = body[step.operands[index]]
+            while len(value.operands) == 1:
+                value = body[value.operands[0]]
+            if value.number is not None:
+                yield value.number
 
 
 def _argument_behind(entry: Computation, value: Instruction) -> Array | None:

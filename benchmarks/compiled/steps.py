@@ -24,9 +24,13 @@ class LayerCost(NamedTuple):
         return self.kernels + self.products + self.others
 
 
-def compile_program(gpu: str, programs: Programs, program: ProgramId) -> tuple[jax.stages.Compiled, list[Kernel]]:
+def compile_program(
+    gpu: str, programs: Programs, program: ProgramId, *, cublas: bool = False
+) -> tuple[jax.stages.Compiled, list[Kernel]]:
+    """With `cublas`, as on a card where that library wins every product against XLA's own."""
     function, arguments, donated = programs.define(program)
-    return compile_for(gpu, function, *arguments, donate_argnums=donated, compiler_options=dict(COMPILER_OPTIONS))
+    options = {**COMPILER_OPTIONS, **({"xla_gpu_enable_triton_gemm": False} if cublas else {})}
+    return compile_for(gpu, function, *arguments, donate_argnums=donated, compiler_options=options)
 
 
 def step_launches(compiled: jax.stages.Compiled, programs: Programs, step: ProgramId) -> list[Launch]:

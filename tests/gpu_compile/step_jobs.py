@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 
 from benchmarks.compiled.absent_gpu import CARDS, absent_gpus
+from benchmarks.compiled.launches import control_flow
 from benchmarks.compiled.steps import compile_program, layer_costs, step_launches
 from hybridlm.loading.weights import size_in_bytes, weight_bytes_per_device
 from hybridlm.models.decoder import Decoder
@@ -36,12 +37,13 @@ class _Engine:
         tower = vision and TowerPrograms(vision, self.limits.max_model_len, on_gpu=True)
         self.programs = Programs(model, DeviceGroup(absent_gpus(gpu, devices)), self.limits, "pallas", 20, tower)
 
-    def compile(self, program_id):
+    def compile(self, program_id, cublas=False):
         _, arguments, donated = self.programs.define(program_id)
-        program, kernels = compile_program(self.gpu, self.programs, program_id)
+        program, kernels = compile_program(self.gpu, self.programs, program_id, cublas=cublas)
         is_step = program_id.kind in ("prefill", "decode")
-        launches = step_launches(program, self.programs, program_id) if is_step else []
         analysis, text = program.memory_analysis(), program.as_text()
+        loops = control_flow(text)
+        launches = step_launches(program, self.programs, program_id) if is_step and not loops else []
         pools = jax.tree.map(_part, arguments[0])
         # An expert layer must read its weights where they lie, too.
         stacks = [weight for weight in map(_part, jax.tree.leaves(arguments[1])) if weight.ndim == 3]
@@ -56,6 +58,7 @@ class _Engine:
             "arguments": [size_in_bytes(jax.tree.map(_part, argument)) for argument in arguments],
             "copies": re.findall(rf"\w+\[(?:{shapes})\]\S* (?:copy|convert|transpose)\(", text)
             + [launch for launch in launches if launch.copies],
+            "control flow": loops,
             "layers": layer_costs(launches),
             "recomputed": ".remat" in text,
             "collectives": len(
@@ -76,6 +79,12 @@ def compile_tower(gpu, name):
         stage = engine.compile(ProgramId(kind, tower.buckets[-1]))
         stages[kind] = stage | {"held": stage["added"] + sum(stage["arguments"][kind == "merge_patches" : -2])}
     return {"stages": stages, "workspace": tower.workspace_bytes, "buckets": tower.buckets}
+
+
+def compile_small_steps(name, devices, steps):
+    """For each (kind, size, whether cuBLAS makes the products), with one layer of each kind and one more."""
+    engine = _Engine("h200", name, devices, all_layers=False)
+    return [engine.compile(ProgramId(kind, size), cublas) for kind, size, cublas in steps]
 
 
 def compile_steps(gpu, name, devices, replay, all_layers):

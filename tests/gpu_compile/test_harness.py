@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.compiled.absent_gpu import compile_for, lowered_for
-from benchmarks.compiled.launches import find_launches
+from benchmarks.compiled.launches import control_flow, find_launches
+from hybridlm.runner.programs import COMPILER_OPTIONS
 from pallas_kernels import triton
 from tests.gpu_compile import harness
 
@@ -48,6 +49,28 @@ def test_spills_copies_and_bytes_are_reported():
         ["other", "attention_2", 5 * (4 + 2 * 32 * 2), []],
         ["other", "mlp_0", 2 * 64 * 128 * 4, [[64, 128]]],
     ]
+
+
+def compile_two_products_and_a_loop():
+    """The weights that XLA concatenates, left alone and with the engine's options, and the control flow of a loop."""
+    x, weight = jax.ShapeDtypeStruct((16, 512), "bfloat16"), jax.ShapeDtypeStruct((256, 512), "bfloat16")
+    copies = []
+    for options in ({}, dict(COMPILER_OPTIONS)):
+        compiled, _ = compile_for(
+            "h100", lambda x, a, b: x @ a.T * (x @ b.T), x, weight, weight, compiler_options=options
+        )
+        copies.append(
+            [shape for launch in find_launches(compiled.as_text(), {weight.shape}) for shape in launch.copies]
+        )
+    loop, _ = compile_for("h100", partial(jax.lax.while_loop, lambda x: x[0, 0] < 9, jnp.exp), x)
+    return copies, control_flow(loop.as_text())
+
+
+@pytest.mark.gpu_compile
+def test_concatenated_weights_and_loops_are_reported_and_the_engine_allows_no_concatenation():
+    copies, loops = harness.run_in_subprocess(compile_two_products_and_a_loop)
+    assert copies == [[[256, 512], [256, 512]], []]
+    assert len(loops) == 1
 
 
 def launch_library_products():

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.compiled.absent_gpu import Kernel
 from benchmarks.compiled.steps import LayerCost
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
-from tests.gpu_compile.step_jobs import compile_steps, compile_tower
+from tests.gpu_compile.step_jobs import compile_small_steps, compile_steps, compile_tower
 from tests.grid import grid
 
 pytestmark = pytest.mark.gpu_compile
@@ -59,6 +59,7 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
         prefill_kernels = decode_kernels | {"paged_attention_prefill"}
     for kind, expected in (("decode", decode_kernels), ("prefill", prefill_kernels)):
         step = report[kind]
+        assert step["control flow"] == []
         kernels = [Kernel(*kernel) for kernel in step["kernels"]]
         for kernel in expected:
             assert any(found.name.startswith(kernel) for found in kernels), kernel
@@ -81,6 +82,26 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
     for transfer in report["transfers"]:
         assert transfer["aliased"] >= transfer["donated"]
         assert transfer["copies"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "devices"),
+    [
+        ("0.8B", 1),
+        (MOE, 2),
+        ("Qwen/Qwen3-Next-80B-A3B-Instruct", 4),
+        ("ibm-granite/granite-4.0-h-tiny", 1),
+        ("nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16", 4),
+        (LLAMA, 1),
+    ],
+)
+def test_small_steps_read_every_weight_where_it_lies_and_never_branch(model, devices):
+    """XLA rewrites small products most. One row has a form of its own, and cuBLAS needs its operands written out."""
+    steps = [("decode", 1, False), ("decode", 16, True), ("prefill", 128, True)]
+    for step, report in zip(steps, run_in_subprocess(compile_small_steps, model, devices, steps), strict=True):
+        assert (report["control flow"], report["copies"]) == ([], []), step
+        assert LayerCost(*report["layers"]["mlp"]).products >= 2, "the launches were not traced to their layer"
 
 
 def test_the_vision_tower_compiles_for_the_largest_image_within_its_workspace():
