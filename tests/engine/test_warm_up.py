@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 
 import jax
 import numpy as np
@@ -120,15 +121,14 @@ def test_no_request_waits_for_a_compilation(tmp_path, monkeypatch, release, comp
     fit = Buckets.fit
     monkeypatch.setattr(Buckets, "fit", lambda *a, **k: fit(*a, **k)._replace(rows=[1, 4], tokens=[16, 64, 256]))
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "kv_cache_tokens": 600, "num_snapshot_slots": 1}
-    gc.collect()
-    arrays = len(jax.live_arrays())
     llm = LLM(write_vision_model(tmp_path), dtype="float32", max_logprobs=VOCAB_SIZE, **limits | EVERYTHING)
     first = list(compilations)
     assert llm.stats().compilations <= len(first) <= (11 if jax.default_backend() == "cpu" else 12)
     figures = ask_for_everything(llm)
     assert compilations == first
 
-    compiler = llm._core.runner.compiler
+    runner = llm._core.runner
+    compiler = runner.compiler
     if to_the_end:
         release()
         while not compiler.finished.done():
@@ -142,9 +142,11 @@ def test_no_request_waits_for_a_compilation(tmp_path, monkeypatch, release, comp
 
     # The thread holds neither weights nor pools, and ends with the engine.
     count = compiler.num_compiled
-    del llm
+    held = runner.programs.weights, runner.programs.tower._merger.weights, runner.memory, runner.embeddings
+    arrays = [weakref.ref(array) for array in jax.tree.leaves(held)]
+    del llm, runner, held
     gc.collect()
-    assert len(jax.live_arrays()) == arrays
+    assert arrays and all(array() is None for array in arrays)
     release()
     assert (compiler.finished.exception(60) is None, compiler.num_compiled) == (to_the_end, count)
 
