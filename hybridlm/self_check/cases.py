@@ -32,7 +32,9 @@ def _grouped_product(stack: tuple[int, ...], draws: Draws) -> Case:
     """Once for each tiling. The number of rows selects it, so the same few rows are cut short or padded."""
     groups, outputs, inputs = stack
     doublings = (2**power for power in reversed(range((groups * MATMUL_TIERS[-1]).bit_length())))
-    row_counts = sorted({choose_tiling(rows, *stack, draws.dtype): rows for rows in doublings}.values())
+    row_counts = sorted(
+        {choose_tiling(rows, groups, outputs, inputs, draws.dtype): rows for rows in doublings}.values()
+    )
     # Most groups are empty, and the last has more rows than any tile.
     group_of_row = np.repeat([0, groups // 3, groups // 2, groups - 1], [1, 3, 20, 150])
     sizes = [np.bincount(group_of_row[:rows], minlength=groups).astype(np.int32) for rows in row_counts]
