@@ -1,5 +1,7 @@
 """All the cases for one model. A new kernel needs a case, and a test fails until it has one."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from hybridlm.self_check.attention_cases import attention_cases, vision_case
 from hybridlm.self_check.case import Case, Draws
 from hybridlm.self_check.recurrent_cases import recurrent_cases
 from hybridlm.self_check.shapes import Shapes
-from pallas_kernels import Backend, grouped_matmul
+from pallas_kernels import Backend, grouped_matmul, sampling
 from pallas_kernels.grouped_matmul.pallas_matmul import choose_tiling
 from pallas_kernels.tiles import MATMUL_TIERS
 
@@ -25,7 +27,13 @@ def all_cases(shapes: Shapes) -> list[Case]:
     cases += (_grouped_product(stack, draws) for stack in shapes.stacks)
     if shapes.tower_heads is not None:
         cases.append(vision_case(*shapes.tower_heads, draws))
-    return cases
+    return [*cases, _sampling(shapes)]
+
+
+def _sampling(shapes: Shapes) -> Case:
+    kernels = tuple(f"sampling_{stage}" for stage in ("summarize", "edit", "cutoff", "draw", "rank"))
+    run = partial(sampling.sample, num_ranked=shapes.num_ranked)
+    return Case(kernels, run, sampling.example(shapes.vocab_size), "float32")
 
 
 def _grouped_product(stack: tuple[int, ...], draws: Draws) -> Case:

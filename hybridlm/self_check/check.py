@@ -95,4 +95,4 @@ def both_backends(cases: Sequence[Case], backend: Backend) -> Callable[[list[Any
 
 
 def _name(case: Case) -> str:
-    return " with ".join(case.kernels)
+    return " + ".join(case.kernels)
