@@ -11,19 +11,41 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.gpu import check, checkpoints, scan, tune, workload
+from benchmarks.gpu import (
+    answers,
+    catalogue,
+    check,
+    checkpoints,
+    models,
+    sampling,
+    scan,
+    steps,
+    tune,
+    workload,
+)
 from benchmarks.gpu.agreement import Disagreement, require_close
-from benchmarks.gpu.bench import TOY
+from benchmarks.gpu.bench import TOY, Bench
+from benchmarks.gpu.decoding import distinct_prompts
 from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row, format_row
 from benchmarks.gpu.search import search
 from benchmarks.gpu.trial import Trial, workloads
 from benchmarks.gpu.worker import Rejected, Worker
-from hybridlm import LLM
+from benchmarks.shapes import SHAPES
+from hybridlm import LLM, SamplingParams
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.weights import size_in_bytes
+from hybridlm.options import Options
+from hybridlm.runner.device import Device
+from hybridlm.runner.programs import pool_sizes
+from hybridlm.runner.sizing import fit_limits, pool_bytes
 from pallas_kernels import tiles
 from pallas_kernels.recurrent import pallas_decode
 from pallas_kernels.tiles import DecodeTiles
+from tests.engine.support import released_shapes
+
+XLA = {"kernel_backend": "xla"}
 
 pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="toy runs stand in for a GPU"),
@@ -31,13 +53,39 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def toy_engines():
-    """The whole-model measures of every test here get the same two engines."""
-    engines = Engines(TOY, "4B", None)
+@pytest.fixture(scope="module")
+def engines():
+    """The quick tests share three, on the XLA back end, which compiles in half the time. The slow test has all."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(check, "Engines", lambda *_: engines)
-        yield engines
+        patch.setattr("benchmarks.gpu.engines.LLM", lambda *model, **options: LLM(*model, **options | XLA))
+        patch.setattr(Engines, "without_replay", property(lambda engines: engines.plain))
+        patch.setattr(Engines, "short_xla", property(lambda engines: engines.short))
+        yield Engines(TOY, "4B", None)
+
+
+@pytest.fixture
+def measure(engines):
+    """Runs a measure's parts in this process, and returns their rows."""
+
+    def run(name, *flags):
+        parts = catalogue.list_parts(TOY, engines, check.parse(["--toy", *flags]))
+        rows = [row for part, rows in parts.items() if part.measure == name for row in rows()]
+        assert rows and all(row.value is None or math.isfinite(row.value) for row in rows)
+        return rows
+
+    return run
+
+
+def ratio(row, above, below):
+    return row.details[above] / row.details[below]
+
+
+def share_of_bandwidth(row):
+    return pytest.approx(100 * 1000 * ratio(row, "bytes", "ms") / row.details["bandwidth_bytes_per_second"])
+
+
+def targets(rows):
+    return [(row.must_reach, row.aim) for row in rows]
 
 
 def fake_peer(folder, program):
@@ -48,63 +96,130 @@ def fake_peer(folder, program):
     return str(path)
 
 
-def test_check_prints_and_writes_every_row(tmp_path, capfd):
-    (tmp_path / "test_numbers.py").write_text("def test_sum(): assert 1 + 1 == 2")
-    absent = fake_peer(tmp_path, "print('null')")
+def test_the_command_starts_a_default_engine_and_saves_its_rows(tmp_path, capfd):
     path = tmp_path / "new" / "report.json"
-    check.main(["--toy", "--tests", str(tmp_path), "--peer-python", absent, "--json", str(path)])
+    check.main(["--toy", "--measures", "start", "sizing", "--tests", "--json", str(path)])
 
     report, printed = json.loads(path.read_text()), capfd.readouterr().out
-    rows = report["figures"]["rows"]
-    assert "1 passed" in printed and "the times mean nothing" in printed
+    assert "the times mean nothing" in printed
     assert report["hardware"] and report["versions"]["jax"] == jax.__version__
-    assert {name: [(row["must_reach"], row["aim"]) for row in group] for name, group in rows.items()} == {
-        "scan": [(1, None), (None, None)] * 2,
-        "checkpoints": [(15, 5)],
-        "tree": [(7.6, 15)],
-        "bandwidth": [(70, 85)] * 2,
-        "replay": [(1.15, 1.3)],
-        "sharing": [(90, 98)],
-    }
-    for row in (row for group in rows.values() for row in group):
-        assert row["measure"] in printed and row["verdict"] is None
-        if "against flash-linear-attention" in row["measure"]:
-            assert (row["value"], row["note"]) == (None, "flash-linear-attention is not installed")
-        else:
-            assert math.isfinite(row["value"])
+    seconds, programs, sizing = rows = [row for group in report["figures"]["rows"].values() for row in group]
+    assert all(row["measure"] in printed and row["verdict"] is None for row in rows)
+    assert seconds["value"] > 0 and 3 <= programs["value"] < programs["must_reach"]
+    assert sizing["value"] == seconds["details"]["max_num_seqs"] == 32
 
-    (cut,), (tree,), (decode, attention), (replay,), (sharing,) = (rows[name] for name in check.MEASURES[1:])
 
-    def ratio(row, above, below):
-        return row["details"][above] / row["details"][below]
+def test_each_file_of_tests_is_a_part(tmp_path, engines):
+    (tmp_path / "test_right.py").write_text("def test_sum(): assert 1 + 1 == 2")
+    (tmp_path / "test_wrong.py").write_text("def test_product(): assert 1 * 1 == 2")
+    arguments = check.parse(["--tests", str(tmp_path)])
+    *_, right, wrong = catalogue.list_parts(TOY, engines, arguments).values()
+    assert [row.value for row in right()] == [1] and "parity" not in arguments.measures
+    with pytest.raises(Disagreement, match="1 of 1 tests failed, first test_product"):
+        list(wrong())
 
-    assert cut["value"] == pytest.approx(100 * ratio(cut, "with_ms", "without_ms") - 100)
-    assert tree["value"] == pytest.approx(ratio(tree, "separate_calls_ms", "one_call_ms"))
-    assert replay["value"] == pytest.approx(ratio(replay, "plain_ms", "replay_ms"))
-    assert (sharing["details"]["with_tokens"], sharing["details"]["without_tokens"]) == (64, 144)
-    assert sharing["value"] == pytest.approx(100 * ratio(sharing, "without_ms", "with_ms") * 64 / 144)
+
+@pytest.mark.slow
+def test_the_whole_check_ends_in_several_runs(tmp_path):
+    path = tmp_path / "report.json"
+    flags = ["--toy", "--measures", *check.MEASURES, "--tests", "tests/kernels/test_gates.py", "--json", str(path)]
+    check.main([*flags, "--seconds", "30"])
+    assert "tests" not in json.loads(path.read_text())["figures"]["rows"]
+    check.main([*flags, "--row-seconds", "900"])
+    report = json.loads(path.read_text())
+    assert {part["state"] for part in report["parts"].values()} == {"done"}
+    assert {name for name, rows in report["figures"]["rows"].items() if rows} == {*check.MEASURES, "tests"}
+
+
+def test_the_most_telling_parts_come_first_and_the_tests_last():
+    parts = list(catalogue.list_parts(Bench(), Engines(Bench(), "4B", None), check.parse([])))
+    assert list(dict.fromkeys(part.measure for part in parts)) == [*check.MEASURES, "tests"]
+    assert check.MEASURES[:4] == ("start", "sizing", "agreement", "parity")
+    assert len({part.name for part in parts}) == len(parts)
+    assert {"tests tests/kernels/test_recurrent.py", "tests tests/engine/test_parity.py"} < {p.name for p in parts}
+    assert (tuple(SHAPES), Bench().batch) == (check.MODELS, check.LEAST_STEP_TOKENS)
+
+
+@pytest.mark.parametrize("shape", check.MODELS)
+def test_the_whole_models_of_each_stage_fit_a_card_of_80_gb(shape):
+    engines = Engines(Bench(), shape, None)
+    for stage in ([engines.plain_options], [engines.replay_options(replay=replay) for replay in (False, True)]):
+        model, free = engines.shapes, int(0.95 * 85e9) - Bench().copy_bytes
+        for keywords in stage:
+            options = Options(model="any", max_num_batched_tokens=8192, **keywords)
+            limits = fit_limits(options, model, Device("H100", True, int(85e9), free))
+            assert limits.kv_cache_tokens == options.kv_cache_tokens
+            free -= size_in_bytes(model) + pool_bytes(model, pool_sizes(limits)) + 2**30  # with the sampler's tables
+        assert free > 0
+
+
+def test_the_sparse_shape_is_the_released_one():
+    with models.model_folder(models.SPARSE, toy=False) as folder:
+        assert ModelFiles(folder, None).config == released_shapes("Qwen/Qwen3.5-35B-A3B", "bfloat16")[0].config
+
+
+def test_the_kernels_rows(measure, tmp_path):
+    (cut,), (tree,), (decode, attention) = measure("checkpoints"), measure("tree"), measure("bandwidth")
+    assert targets([cut, tree, decode, attention]) == [(15, 5), (7.6, 15), (70, 85), (70, 85)]
+    assert tree.value == pytest.approx(ratio(tree, "separate_calls_ms", "one_call_ms"))
+    assert cut.value == pytest.approx(100 * ratio(cut, "with_ms", "without_ms") - 100)
     # For each of 4 rows: states in and out, q and k, v and the output, two gates, a slot.
-    assert decode["details"]["bytes"] == 4 * (2 * 2 * 32 * 32 * 4 + 2 * 32 * 2 + 2 * 2 * 32 * 2 + 2 * 2 * 4 + 4)
+    assert decode.details["bytes"] == 4 * (2 * 2 * 32 * 32 * 4 + 2 * 32 * 2 + 2 * 2 * 32 * 2 + 2 * 2 * 4 + 4)
     # For each of 4 rows: 40 keys, values and pages, q and the output, a row and a length.
-    assert attention["details"]["bytes"] == 4 * (40 * (2 * 32 * 2 + 4) + 2 * 2 * 32 * 2 + 2 * 4)
-    peak = decode["details"]["bandwidth_bytes_per_second"]
-    assert decode["value"] == pytest.approx(100 * 1000 * ratio(decode, "bytes", "ms") / peak)
+    assert attention.details["bytes"] == 4 * (40 * (2 * 32 * 2 + 4) + 2 * 2 * 32 * 2 + 2 * 4)
+    assert decode.value == share_of_bandwidth(decode)
+
+    *_, against, _, memory = rows = measure("scan", "--peer-python", fake_peer(tmp_path, "print('null')"))
+    assert targets(rows) == [(1, None), (None, None), (None, None)] * 2
+    assert (against.value, against.note) == (None, "flash-linear-attention is not installed")
+    # For each of 128 tokens: q and k, v and the output, two gates. For each of 2 sequences: states in and out.
+    least = 128 * (2 * 32 * 2 + 2 * 2 * 32 * 2 + 2 * 2 * 4) + 2 * 2 * 2 * 32 * 32 * 4
+    assert memory.details["bytes"] > memory.details["least_bytes"] == least
+    assert memory.value == share_of_bandwidth(memory)
 
 
-@pytest.mark.parametrize("command", [check, tune])
-def test_without_a_gpu_they_stop(command):
-    with pytest.raises(SystemExit, match=r"needs an NVIDIA GPU.*--toy"):
-        command.main([])
+def test_the_experts_rows(measure):
+    decode, prefill = measure("experts")
+    # Two experts and the shared one, the router, and the shared one's gate.
+    assert decode.details["bytes"] == 2 * (3 * 3 * 32 * 32 + 2 * 32 + 32)
+    assert (decode.value, prefill.details["operations"]) == (share_of_bandwidth(decode), 2 * 16 * 2 * 3 * 32 * 32)
 
 
-def test_a_failed_test_stops_the_check(tmp_path):
-    (tmp_path / "test_numbers.py").write_text("def test_sum(): assert 1 + 1 == 3")
-    with pytest.raises(SystemExit, match="nothing was timed"):
-        check.main(["--toy", "--tests", str(tmp_path), "--json", str(tmp_path / "report.json")])
-    assert not (tmp_path / "report.json").exists()
+def test_the_whole_models_rows(measure):
+    (replay,), (sharing,), (one, four) = measure("replay"), measure("sharing"), measure("steps")
+    assert targets([replay, sharing, one, four]) == [(1.15, 1.3), (90, 98), (75, None), (75, None)]
+    assert replay.value == pytest.approx(ratio(replay, "plain_ms", "replay_ms"))
+    assert (sharing.details["with_tokens"], sharing.details["without_tokens"]) == (64, 144)
+    assert sharing.value == pytest.approx(100 * ratio(sharing, "without_ms", "with_ms") * 64 / 144)
+    # The timed steps draw the third and the fourth token, after prompts of 8.
+    assert (one.details["context"], four.value) == (10.5, share_of_bandwidth(four))
+
+    _, *others = measure("sampling")
+    assert [row.value for row in others] == [pytest.approx(100 * ratio(row, "ms", "greedy_ms") - 100) for row in others]
 
 
-def test_a_wrong_kernel_is_not_timed_and_fails_the_check(tmp_path, monkeypatch):
+def test_the_bytes_of_a_step_of_the_4b():
+    state = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    model, keys_and_values = Engines(Bench(), "4B", None).shapes, 8 * 2 * 4 * 256 * 2
+    assert steps.step_bytes(model, 64, 1000) == size_in_bytes(model) + 64 * (2 * state + 1000 * keys_and_values)
+
+
+def test_the_short_models_rows(measure):
+    (agreement,), (photo,), (*copies, load) = measure("agreement"), measure("vision"), measure("host-tier")
+    assert agreement.value < agreement.must_reach and photo.details["tokens"] == 3 + 2 * 3
+    assert [row.measure for row in copies] == ["Copies to pinned host memory", "Copies from pinned host memory"]
+    assert load.details["host_hit_tokens"] >= 94
+
+
+def test_without_a_gpu_they_stop(tmp_path):
+    for command in (check, tune):
+        with pytest.raises(SystemExit, match=r"needs an NVIDIA GPU.*--toy"):
+            command.main(["--json", str(tmp_path / "report.json")])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "bandwidth"])
+def test_a_wrong_kernel_is_not_timed(measure, monkeypatch, name):
     real = workload.run
 
     def spoil_pool(operation, variant, state, sets):
@@ -112,28 +227,52 @@ def test_a_wrong_kernel_is_not_timed_and_fails_the_check(tmp_path, monkeypatch):
         return outs, state if variant.backend == "xla" else (1.02 * state[0],)
 
     monkeypatch.setattr(workload, "run", spoil_pool)
-    path = tmp_path / "report.json"
-    with pytest.raises(SystemExit, match=r"`checkpoints` failed. Disagreement.*\n.*`bandwidth` failed. Disagreement"):
-        check.main(["--toy", "--tests", "--measures", "checkpoints", "bandwidth", "--json", str(path)])
-    assert json.loads(path.read_text())["figures"]["rows"] == {"checkpoints": [], "bandwidth": []}
+    with pytest.raises(Disagreement, match="The Pallas kernel and XLA differ"):
+        measure(name)
 
 
-@pytest.mark.parametrize("measure", ["replay", "sharing"])
-def test_a_wrong_engine_is_not_timed_and_fails_the_check(tmp_path, monkeypatch, measure):
+@pytest.mark.parametrize(
+    ("name", "call"), [("replay", 2), ("sharing", 2), ("agreement", 2), ("vision", 2), ("host-tier", 3)]
+)
+def test_a_wrong_engine_is_not_timed(measure, monkeypatch, name, call):
     generate, calls = LLM.generate, []
 
-    def wrong_the_second_time(llm, *arguments, **keywords):
+    def wrong_once(llm, *arguments, **keywords):
         calls.append(results := generate(llm, *arguments, **keywords))
-        if len(calls) == 2:
+        if len(calls) == call:
             entry = results[-1].outputs[0].logprobs[0]
             entry.update({token: replace(each, logprob=each.logprob - 0.5) for token, each in entry.items()})
         return results
 
-    monkeypatch.setattr(LLM, "generate", wrong_the_second_time)
-    path = tmp_path / "report.json"
-    with pytest.raises(SystemExit, match=f"`{measure}` failed. Disagreement"):
-        check.main(["--toy", "--tests", "--measures", measure, "--json", str(path)])
-    assert (json.loads(path.read_text())["figures"]["rows"], len(calls)) == ({measure: []}, 2)
+    monkeypatch.setattr(LLM, "generate", wrong_once)
+    with pytest.raises(Disagreement):
+        measure(name)
+    assert len(calls) == call
+
+
+def test_answers_to_other_prompts_disagree_however_close_their_values(engines):
+    one, other = answers.answer(engines.plain, distinct_prompts(2, 8))
+    with pytest.raises(Disagreement):
+        answers.largest_difference("They", [one], [other])
+    answers.require_greedy(engines.plain, one)
+    one.outputs[0].token_ids[-1] = list(one.outputs[0].logprobs[-1])[-1]  # the twentieth best
+    with pytest.raises(Disagreement, match="Decode and prefill disagree"):
+        answers.require_greedy(engines.plain, one)
+
+
+@pytest.mark.parametrize(
+    ("settings", "truncated", "fault"),
+    [
+        ({"temperature": 0.7, "top_k": 20}, True, "its settings exclude"),
+        ({"temperature": 0.7, "top_p": 0.8}, True, "its settings exclude"),
+        ({"temperature": 0.7, "top_k": 2}, False, "its settings exclude"),
+        ({"temperature": 0}, True, "took the likeliest"),
+    ],
+)
+def test_a_sampler_that_drops_a_setting_is_noticed(engines, settings, truncated, fault):
+    params = SamplingParams(max_tokens=12, logprobs=20, seed=1, **settings)
+    with pytest.raises(Disagreement, match=fault):
+        sampling.require_obeyed(engines.plain.generate(distinct_prompts(4, 8), params), truncated=truncated)
 
 
 def test_nan_never_agrees():
@@ -171,8 +310,8 @@ for request in map(json.loads, sys.stdin):
     ids=["right", "wrong", "broken"],
 )
 def test_the_peer_is_timed_only_if_it_runs_and_agrees(tmp_path, program, note):
-    rows = list(scan.measure(TOY, fake_peer(tmp_path, program)))
-    for against, ours in (rows[:2], rows[2:]):
+    for shape in TOY.scans:
+        against, ours, _ = scan.measure(TOY, fake_peer(tmp_path, program), *shape)
         assert note in against.note
         assert against.value == (pytest.approx(2 / ours.value) if "against" in note else None)
 

@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser
 from typing import NamedTuple
 
+from hybridlm.options import Options
 from hybridlm.runner.device import find_device
 from pallas_kernels import Backend
 
@@ -31,6 +32,8 @@ class Bench(NamedTuple):
     ssd: Heads = Heads(8, 128, 128, 64)
     attention: Heads = Heads(4, 16, 256, 256)
     experts: tuple[int, int, int] = (256, 512, 2048)  # groups, outputs, inputs
+    active_experts: int = 8
+    expert_tokens: tuple[int, int] = (64, 8192)  # in decode, and in prefill
     scans: tuple[tuple[int, int], ...] = ((1, 2048), (1, 8192), (8, 1024))  # sequences, and the tokens of each
     checkpoints: int = 16
     tree_heads: Heads = Heads(4, 8, 128, 128)
@@ -42,6 +45,14 @@ class Bench(NamedTuple):
     fan_out: tuple[int, int, int] = (624, 10, 500)  # shared tokens, suffixes, and the tokens of each
     step_tokens: int = 8192  # the engine's default, so that its padding counts
     rounds: int = 3
+    timed_steps: int = 16  # in each round
+    step_batches: tuple[int, ...] = (1, 64, 256)
+    step_context: int = 1024
+    shared_prefix: tuple[int, int, int] = (64, 32_768, 32)  # rows, shared tokens, and each row's own
+    # The model's first layers
+    short_tokens: int = 16_384  # in the pool
+    photos: tuple[tuple[int, int], ...] = ((1024, 1024), (3000, 4000))  # height and width
+    host_bytes: int = 2**30
 
     @property
     def is_toy(self) -> bool:
@@ -59,6 +70,8 @@ TOY = Bench(
     ssd=Heads(1, 2, 32, 32),
     attention=Heads(1, 2, 32, 32),
     experts=(2, 32, 32),
+    active_experts=1,
+    expert_tokens=(16, 16),
     scans=((1, 128), (2, 64)),
     checkpoints=3,
     tree_heads=Heads(1, 2, 32, 32),
@@ -69,6 +82,13 @@ TOY = Bench(
     fan_out=(40, 3, 8),
     step_tokens=64,
     rounds=1,
+    timed_steps=2,
+    step_batches=(1, 4),
+    step_context=8,
+    shared_prefix=(4, 128, 4),
+    short_tokens=128,
+    photos=((64, 96),),
+    host_bytes=2**20,
 )
 
 
@@ -76,12 +96,14 @@ def add_toy_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--toy", action="store_true", help="toy sizes through the interpreter; the times mean nothing")
 
 
-def open_bench(*, toy: bool) -> Bench:
+def open_bench(*, toy: bool, for_default_engine: bool = False) -> Bench:
+    """It starts JAX, which fixes how the card's memory is taken. A default engine must find that as it would set it."""
     if toy:
         return TOY
-    # The tests, the peer and the sweep's worker are processes of their own, and need room on the card.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = find_device()
+    if not for_default_engine:
+        # The tests, the peer and the sweep's worker are processes of their own, and need room on the card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    device = find_device(Options(model="any").gpu_share if for_default_engine else None)
     if not device.is_gpu:
         raise SystemExit(
             f"This needs an NVIDIA GPU, and JAX finds only {device.name}. "

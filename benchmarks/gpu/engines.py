@@ -1,77 +1,130 @@
-"""The two engines that the whole-model measures share. They compile only the few programs that are run."""
+"""The engines that the measures share, all on random weights. Each starts at its first use."""
 
-import json
-import tempfile
+import time
 from argparse import Namespace
 from functools import cached_property
-from pathlib import Path
-from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from benchmarks.common import check_agreement
+import jax
+
+from benchmarks.common import check_agreement, greedy, random_tokens
 from benchmarks.gpu.agreement import Disagreement
 from benchmarks.gpu.bench import Bench
-from benchmarks.shapes import write_config
+from benchmarks.gpu.decoding import answer_tokens
+from benchmarks.gpu.models import model_folder
 from hybridlm import LLM, RequestOutput
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.models.decoder import Decoder
 
 _DTYPE = "bfloat16"
-_TOY_CONFIG = MappingProxyType(
-    {
-        "model_type": "qwen3_5_text",
-        "vocab_size": 256,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 1,
-        "layer_types": ["linear_attention"],
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 1,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    }
-)
+_SHORT_LAYERS = 4
+"""Three recurrent layers and one of attention: every kernel at its real shape, for an eighth of the compiling."""
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
+
+
+class Start(NamedTuple):
+    llm: LLM
+    seconds: float
+    """Until the first answer."""
+    programs: int
+    """That were compiled by then."""
+    cache_hits: int
 
 
 class Engines:
-    """On the same random weights. Each starts at its first use."""
-
     def __init__(self, bench: Bench, shape: str, step_tokens: int | None) -> None:
-        self._bench, self.shape = bench, "toy" if bench.is_toy else shape
+        self._bench, self._shape, self.shape = bench, shape, "toy" if bench.is_toy else shape
         self.step_tokens = step_tokens or bench.step_tokens
+        # Smaller steps would take so many to start the last row that the first had outgrown the pool.
+        self.step_context = min(bench.step_context, self.step_tokens // 8)
+
+    @cached_property
+    def default(self) -> Start:
+        return start_default(self._bench, self._shape)
 
     @cached_property
     def plain(self) -> LLM:
-        return self._open(replay=False)
+        return self._open(None, **self.plain_options)
+
+    @cached_property
+    def without_replay(self) -> LLM:
+        return self._open(None, **self.replay_options(replay=False))
 
     @cached_property
     def replay(self) -> LLM:
-        return self._open(replay=True)
+        return self._open(None, **self.replay_options(replay=True))
 
-    def _open(self, *, replay: bool) -> LLM:
+    @cached_property
+    def short(self) -> LLM:
+        return self._open(_SHORT_LAYERS, **self._short_options, host_cache_bytes=self._bench.host_bytes)
+
+    @cached_property
+    def short_xla(self) -> LLM:
+        return self._open(_SHORT_LAYERS, **self._short_options, kernel_backend="xla")
+
+    @cached_property
+    def shapes(self) -> Decoder:
+        """Of the whole model, with no weights."""
+        with model_folder(self._shape, toy=self._bench.is_toy) as folder:
+            return Decoder(ModelFiles(folder, None).config, _DTYPE)
+
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """Pages for the full batch at its context, for the rows on one prefix, and for the prompts of `sharing`."""
+        bench, (shared, suffixes, suffix_tokens) = self._bench, self._bench.fan_out
+        answer = answer_tokens(bench, self.step_tokens, bench.batch, self.step_context)
+        _, prefix, own = bench.shared_prefix
+        context = max(self.step_context, own, self.step_tokens // bench.batch) + answer
+        longest = max(prefix, shared + suffix_tokens) + context
+        return self._whole_options(longest, longest + max(suffixes * (shared + suffix_tokens), bench.batch * context))
+
+    def replay_options(self, *, replay: bool) -> dict[str, Any]:
+        """Two such engines are on the card at once, so they have pages only for short rows."""
         bench = self._bench
-        shared, suffixes, suffix_tokens = bench.fan_out
-        answer = 2 * bench.ring_length + 4
-        longest = max(shared + suffix_tokens, self.step_tokens // bench.batch) + answer
-        with tempfile.TemporaryDirectory() as folder:
-            if bench.is_toy:
-                Path(folder, "config.json").write_text(json.dumps(dict(_TOY_CONFIG)))
-            else:
-                write_config(self.shape, Path(folder))
-            return LLM(
-                folder,
-                load_format="dummy",
-                dtype=_DTYPE,
-                kernel_backend="pallas",
-                enforce_eager=True,
-                max_model_len=longest,
-                max_num_seqs=bench.batch,
-                max_num_batched_tokens=self.step_tokens,
-                kv_cache_tokens=max(suffixes * longest, self.step_tokens + bench.batch * answer),
-                num_snapshot_slots=4,
-                mamba_save_last_snapshot=False,  # it would double the slots, and two engines would not fit one card
-                enable_linear_replayssm=replay,
-                linear_replayssm_cache_len=bench.ring_length,
-            )
+        longest = self.step_tokens // bench.batch + 2 * bench.ring_length + 4
+        ring = {"enable_linear_replayssm": replay, "linear_replayssm_cache_len": bench.ring_length}
+        return self._whole_options(longest, bench.batch * longest) | ring
+
+    def _whole_options(self, longest: int, pages: int) -> dict[str, Any]:
+        return {
+            "max_model_len": longest,
+            "max_num_seqs": self._bench.batch,
+            "kv_cache_tokens": pages,
+            "num_snapshot_slots": 4,
+            "mamba_save_last_snapshot": False,  # it would double the slots
+            "limit_mm_per_prompt": {"image": 0},
+        }
+
+    @property
+    def _short_options(self) -> dict[str, Any]:
+        """One long prompt fills the pools, which pushes the one before it to the host."""
+        tokens = self._bench.short_tokens
+        snapshots = {"num_snapshot_slots": 1, "mamba_state_cache_interval": 0}
+        return {"max_model_len": tokens, "kv_cache_tokens": tokens, "max_num_seqs": 4, **snapshots}
+
+    def _open(self, layers: int | None, **options: Any) -> LLM:
+        """It compiles only the few programs that are run."""
+        usual = {"kernel_backend": "pallas", "max_num_batched_tokens": self.step_tokens}
+        with model_folder(self._shape, toy=self._bench.is_toy, layers=layers) as folder:
+            return LLM(folder, load_format="dummy", dtype=_DTYPE, enforce_eager=True, **usual | options)
+
+
+def start_default(bench: Bench, shape: str) -> Start:
+    """As a user would start it, but for the random weights."""
+    events: list[str] = []
+
+    def listen(event: str, **_: str | int) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        with model_folder(shape, toy=bench.is_toy) as folder:
+            began = time.perf_counter()
+            llm = LLM(folder, load_format="dummy")
+        llm.generate({"prompt_token_ids": random_tokens(24)}, greedy(2), use_tqdm=False)
+        return Start(llm, time.perf_counter() - began, llm.stats().compilations, events.count(_CACHE_HIT))
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
 
 
 def require_same_answers(first: list[RequestOutput], second: list[RequestOutput]) -> None:

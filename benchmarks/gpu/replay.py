@@ -4,10 +4,8 @@ import statistics
 import time
 from collections.abc import Iterator
 
-import numpy as np
-
-from benchmarks.common import TOKEN_IDS
 from benchmarks.gpu.bench import Bench
+from benchmarks.gpu.decoding import distinct_prompts
 from benchmarks.gpu.engines import Engines, require_same_answers
 from benchmarks.gpu.rows import Row
 from hybridlm import LLM, SamplingParams
@@ -16,12 +14,10 @@ from hybridlm.inputs import Prompt
 
 def measure(bench: Bench, engines: Engines) -> Iterator[Row]:
     # One step prefills them all, so every later step decodes the whole batch.
-    tokens = np.random.default_rng(0).integers(*TOKEN_IDS, (bench.batch, engines.step_tokens // bench.batch))
-    prompts: list[Prompt] = [
-        {"prompt_token_ids": ids, "cache_salt": str(index)} for index, ids in enumerate(tokens.tolist())
-    ]
+    length = engines.step_tokens // bench.batch
+    prompts = distinct_prompts(bench.batch, length)
     past_a_flush = SamplingParams(temperature=0, max_tokens=bench.ring_length + 2, ignore_eos=True, logprobs=0)
-    both = engines.plain, engines.replay
+    both = engines.without_replay, engines.replay
     require_same_answers(*(llm.generate(prompts, past_a_flush, use_tqdm=False) for llm in both))
 
     rounds = [[_seconds_per_step(llm, prompts, bench.ring_length) for llm in both] for _ in range(bench.rounds)]
@@ -32,7 +28,7 @@ def measure(bench: Bench, engines: Engines) -> Iterator[Row]:
         "x",
         must_reach=1.15,
         aim=1.3,
-        note=f"{replay:.2f} ms a step against {plain:.2f} ms, after prompts of only {tokens.shape[1]} tokens",
+        note=f"{replay:.2f} ms a step against {plain:.2f} ms, after prompts of only {length} tokens",
         details={"plain_ms": plain, "replay_ms": replay},
     )
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class Row(NamedTuple):
     measure: str
     value: float | None  # None if it could not be measured, and `note` then says why
-    unit: Literal["x", "%", "ms"]
+    unit: Literal["x", "%", "ms", "s", " GB/s", ""]
     must_reach: float | None
     aim: float | None
     note: str
@@ -19,7 +19,9 @@ class Row(NamedTuple):
         for name, target in (("aim met", self.aim), ("reached", self.must_reach)):
             if target is not None and (self.value < target if self.lower_is_better else self.value >= target):
                 return name
-        return "short of aim" if self.must_reach is None else "MISSED"
+        if self.must_reach is None:
+            return "" if self.aim is None else "short of aim"
+        return "MISSED"
 
 
 def format_header() -> str:

@@ -1,0 +1,79 @@
+"""Every part of the check, the most telling first, with the stage whose process runs it."""
+
+import platform
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.metadata import version
+
+import jax
+
+from benchmarks.common import hardware
+from benchmarks.gpu import (
+    answers,
+    bandwidth,
+    checkpoints,
+    defaults,
+    experts,
+    host_tier,
+    numeric_tests,
+    replay,
+    sampling,
+    scan,
+    sharing,
+    steps,
+    tree,
+    vision,
+)
+from benchmarks.gpu.bench import Bench, open_bench
+from benchmarks.gpu.engines import Engines
+from benchmarks.gpu.parts import FIRST_STAGE, Machine, Part, Session
+from benchmarks.gpu.rows import Row
+from hybridlm.runner.device import enable_compilation_cache
+
+# The stages beside the first. What one stage opens fits on a card of 80 GB together.
+_WHOLE, _REPLAY, _SMALL = "whole model", "two whole models", "short models and kernels"
+_EXPERTS, _TESTS = "default engine with experts", "tests"
+
+
+def open_session(arguments: Namespace, stage: str) -> Session:
+    bench = open_bench(toy=arguments.toy, for_default_engine=stage in (FIRST_STAGE, _EXPERTS))
+    enable_compilation_cache()  # a part that is cut off keeps what it has compiled
+    versions = {name: version(name) for name in ("jax", "jaxlib", "flax")}
+    versions |= {"python": platform.python_version(), "platform": jax.devices()[0].client.platform_version}
+    engines = Engines(bench, arguments.model, arguments.step_tokens)
+    return Session(Machine(hardware(), versions), list_parts(bench, engines, arguments))
+
+
+def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Part, Callable[[], Iterable[Row]]]:
+    parts: dict[Part, Callable[[], Iterable[Row]]] = {}
+
+    def add(part: Part, measure: Callable[..., Iterable[Row]], *operands: object) -> None:
+        parts[part] = partial(measure, bench, *operands)
+
+    add(Part("start", "", FIRST_STAGE), defaults.measure_start, engines)
+    add(Part("sizing", "", FIRST_STAGE), defaults.measure_sizing, engines)
+    add(Part("agreement", "", _SMALL), answers.measure, engines)
+    add(Part("parity", "", _SMALL), numeric_tests.measure_parity)
+    for batch in bench.step_batches:
+        add(Part("steps", f"at batch {batch}", _WHOLE), steps.measure, engines, batch)
+    for setting in sampling.SETTINGS:
+        add(Part("sampling", setting, _WHOLE), sampling.measure, engines, setting)
+    add(Part("sharing", "", _WHOLE), sharing.measure, engines)
+    for count, length in bench.scans:
+        add(Part("scan", f"{count} x {length}", _SMALL), scan.measure, arguments.peer_python, count, length)
+    add(Part("bandwidth", "of GDN decode", _SMALL), bandwidth.measure_decode)
+    add(Part("bandwidth", "of attention", _SMALL), bandwidth.measure_attention)
+    add(Part("experts", "in decode", _SMALL), experts.measure_decode)
+    add(Part("experts", "in prefill", _SMALL), experts.measure_prefill)
+    for height, width in bench.photos:
+        add(Part("vision", f"{width} x {height}", _SMALL), vision.measure, engines, height, width)
+    add(Part("host-tier", "copies", _SMALL), host_tier.measure_copies)
+    add(Part("host-tier", "answers", _SMALL), host_tier.measure_load, engines)
+    add(Part("checkpoints", "", _SMALL), checkpoints.measure)
+    add(Part("tree", "", _SMALL), tree.measure)
+    add(Part("replay", "", _REPLAY), replay.measure, engines)
+    add(Part("sizing-experts", "", _EXPERTS, long=True), defaults.measure_experts)
+    for name, target in numeric_tests.split(arguments.tests).items():
+        add(Part("tests", name, _TESTS, long=True), numeric_tests.measure, name, target)
+    return parts
