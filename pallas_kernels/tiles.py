@@ -49,6 +49,14 @@ class AttentionDecodeTiles(NamedTuple):
     stages: int
 
 
+class AttentionSharedTiles(NamedTuple):
+    programs: int  # that the shared keys are divided among
+    query_block: int  # at a head size of 256; smaller heads get as many more, up to 256
+    key_block: int
+    warps: int
+    stages: int
+
+
 class MatmulTiles(NamedTuple):
     """A program writes [rows, outputs], and sums over `inputs` at a time."""
 
@@ -59,7 +67,7 @@ class MatmulTiles(NamedTuple):
     stages: int
 
 
-type Tiles = ScanTiles | DecodeTiles | AttentionPrefillTiles | AttentionDecodeTiles | MatmulTiles
+type Tiles = ScanTiles | DecodeTiles | AttentionPrefillTiles | AttentionDecodeTiles | AttentionSharedTiles | MatmulTiles
 
 MATMUL_TIERS = (16, 32, 64, 128)
 """`grouped_matmul_N` serves groups of up to N / 2 rows on average, and the last tier all larger ones too."""
@@ -73,6 +81,7 @@ OPERATIONS: Mapping[str, type[Tiles]] = MappingProxyType(
         "ssd_replay": DecodeTiles,
         "paged_attention_prefill": AttentionPrefillTiles,
         "paged_attention_decode": AttentionDecodeTiles,
+        "paged_attention_shared": AttentionSharedTiles,
         **{f"grouped_matmul_{tier}": MatmulTiles for tier in MATMUL_TIERS},
     }
 )
@@ -84,12 +93,12 @@ CHOICES: Mapping[str, tuple[int, ...]] = MappingProxyType(
         "prepare_warps": _WARPS,
         "columns": _BLOCKS,
         "key_block": _BLOCKS,
-        "query_block": _BLOCKS,
+        "query_block": (*_BLOCKS, 256),
         "rows": _BLOCKS,
         "outputs": (*_BLOCKS, 256),
         "inputs": (*_BLOCKS, 256),
         "row_programs": (8, 32, 128, 256),
-        "programs": (256, 512, 1024, 2048),
+        "programs": (128, 256, 512, 1024, 2048),
         "warps": _WARPS,
         "stages": (1, 2, 3, 4),
     }

@@ -41,7 +41,8 @@ class AttentionConfig:
         return Attention(self, hidden_size, eps, dtype)
 
     def floats_per_token(self, devices: int) -> int:
-        return 4 * self.heads * self.head_size // devices
+        """Three of the seven are the partial and the merged results of shared positions."""
+        return 7 * self.heads * self.head_size // devices
 
     def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> PagePool:
         shape = (sizes.pages, self.kv_heads, self.head_size)
@@ -88,14 +89,13 @@ class Attention(nnx.Module):
         )
         pool = PagePool(keys, values)
         rows, pages = context.num_decode_rows, (*pool, context.page_table)
-        decoded = paged_attention.decode(
-            q[:rows], *pages, batch.rows[:rows], batch.decode.lengths, scale=config.scale, backend=context.backend
-        )
+        options: dict[str, Any] = {"scale": config.scale, "backend": context.backend}
+        if batch.shared is not None:
+            options["prefix"] = paged_attention.attend_shared(q, *pages, batch.shared, **options)
+        decoded = paged_attention.decode(q[:rows], *pages, batch.rows[:rows], batch.decode.lengths, **options)
         prefilled = None
         if batch.prefill is not None:
-            prefilled = paged_attention.prefill(
-                q, *pages, batch.prefill.queries, scale=config.scale, backend=context.backend
-            )
+            prefilled = paged_attention.prefill(q, *pages, batch.prefill.queries, **options)
         out = context.merge(decoded, prefilled)
         if config.gated:
             out *= jax.nn.sigmoid(projected[:, :, config.head_size :].astype(jnp.float32))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pallas_kernels import Backend
 from pallas_kernels.convolution import Windows
 from pallas_kernels.gated_delta import ChunkTable
-from pallas_kernels.paged_attention import QueryTable
+from pallas_kernels.paged_attention import QueryTable, SharedTable
 
 
 class PoolSizes(NamedTuple):
@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     write_pages: jax.Array  # [T], -1 for none
     decode: DecodeRows
     prefill: Prefill | None
+    shared: SharedTable | None  # None in a step of one token
     rotary_positions: jax.Array | None  # [T, 3], or [T, 1] in decode. None with no vision tower: they are `positions`
 
 

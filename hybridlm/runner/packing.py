@@ -11,6 +11,7 @@ import numpy as np
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, DecodeRows, Prefill
 from hybridlm.scheduler import NO_PAGE, Limits, Plan
+from hybridlm.scheduler.grouping import max_members
 from hybridlm.scheduler.plan import NO_EMBEDDING
 from pallas_kernels import gated_delta, paged_attention
 from pallas_kernels.convolution import Windows
@@ -35,6 +36,7 @@ def pack(plan: Plan, limits: Limits, window_size: int, *, num_tokens: int, with_
         write_pages=padded(pages, num_tokens, NO_PAGE),
         decode=decode,
         prefill=_prefill(plan, limits, window_size, num_tokens, num_rows) if with_prefill else None,
+        shared=_shared(plan, num_tokens, num_rows) if num_tokens > 1 else None,
         rotary_positions=rotary_positions,
     )
 
@@ -47,6 +49,13 @@ def padded(values: Any, length: int, fill: int) -> Any:
     result = np.full((length, *values.shape[1:]), fill, np.int32)
     result[: len(values)] = values
     return result
+
+
+def _shared(plan: Plan, num_tokens: int, num_rows: int) -> paged_attention.SharedTable:
+    groups = list(map(paged_attention.Group._make, plan.groups))
+    return paged_attention.build_shared_table(
+        groups, num_tokens=num_tokens, max_groups=num_rows, max_members=max_members(num_tokens)
+    )
 
 
 def _rotary_positions(plan: Plan, positions: Any, decode_shifts: Any, with_prefill: bool) -> Any:

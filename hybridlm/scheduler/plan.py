@@ -73,6 +73,16 @@ class Segment(NamedTuple):
     """Each with the index of its token in the segment."""
 
 
+class Group(NamedTuple):
+    """Queries that attend to positions first..stop together. They count the decodes, and then the segments' tokens."""
+
+    queries: Sequence[int]
+    row: int
+    """One of their rows. All have the same pages there."""
+    first: int
+    stop: int
+
+
 @dataclass(slots=True)
 class Plan:
     """True if it has a forward pass. Admissions and transfers must reach the device even if it has none."""
@@ -88,6 +98,8 @@ class Plan:
     decodes: Decodes = field(default_factory=Decodes)
     trees: list[list[Segment]] = field(default_factory=list)
     """The segments of a tree run in order. Trees are independent of one another."""
+    groups: list[Group] = field(default_factory=list)
+    """A query's groups cover its positions from 0 on, and a segment's tokens are in the same groups."""
     sampled: list[Seat] = field(default_factory=list)
     """Who gets a token: the decodes, then the segments that sample, in order."""
     scored: list[Seat] = field(default_factory=list)

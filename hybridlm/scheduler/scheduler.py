@@ -8,6 +8,7 @@ import numpy as np
 from hybridlm.cache import Node, PrefixCache, Reason
 from hybridlm.cache.transfers import Install
 from hybridlm.scheduler.decoding import DecodingRows
+from hybridlm.scheduler.grouping import Grouper
 from hybridlm.scheduler.image_planner import ImagePlanner
 from hybridlm.scheduler.limits import Counters, Limits
 from hybridlm.scheduler.loading import plan_loads
@@ -45,6 +46,7 @@ class Scheduler:
         self._running: dict[Seat, int] = {}  # with their rows, oldest first
         self._prefilling: dict[Seat, None] = {}
         self._decoding = DecodingRows(limits.max_num_seqs, limits.ring_length)
+        self.grouper = Grouper(limits.max_num_seqs)
         self._free_rows = list(range(limits.max_num_seqs - 1, -1, -1))
 
     @property
@@ -87,6 +89,7 @@ class Scheduler:
                     self.images.release(seat)
                     del self._prefilling[seat]
                     self._decoding.start(seat)
+        plan.groups = self.grouper.groups(plan)
         plan.check()
         self.counters.steps += bool(plan)
         plan.transfers = self.cache.take_transfers()
@@ -193,6 +196,7 @@ class Scheduler:
             sequence.tokens = sequence.tokens.copy()
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
             self._running[sequence.seat], self._prefilling[sequence.seat] = sequence.seat.row, None
+            self.grouper.seat(sequence.seat.row, sequence.leaf)
             self.images.hold(sequence.seat, images)
             if sequence.boundary_node is not None:
                 self.cache.reserve(sequence.boundary_node)
@@ -215,6 +219,7 @@ class Scheduler:
         self.cache.release_pages(np.array(seat.pages + seat.duplicate_pages, np.int32))
         self._free_rows.append(seat.row)
         self._decoding.stop(seat)
+        self.grouper.vacate(seat.row)
         self._prefilling.pop(seat, None)
         del self._running[seat]
         seat.sequence.seat, seat.quiet_tokens = None, 0

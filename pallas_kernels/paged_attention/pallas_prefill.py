@@ -8,7 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.paged_attention.pallas_softmax import attend
+from pallas_kernels.paged_attention.pallas_softmax import Keys, attend, resume
+from pallas_kernels.paged_attention.shared import Prefix
 from pallas_kernels.paged_attention.table import TILE, Pages, QueryTable
 from pallas_kernels.tiles import AttentionPrefillTiles, choose
 from pallas_kernels.triton import Ref
@@ -24,6 +25,7 @@ def prefill(
     scale: float,
     *,
     interpret: bool,
+    prefix: Prefix | None = None,
     tiles: AttentionPrefillTiles | None = None,
 ) -> jax.Array:
     """q [T, H, D] -> [T, H, D]."""
@@ -40,12 +42,12 @@ def prefill(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(table, q, pages)
+    )(table, q, pages, prefix)
     return out
 
 
 def _prefill(
-    table: Ref, q_ref: Ref, pages: Ref, out_ref: Ref, *, scale: float, query_block: int, key_block: int
+    table: Ref, q_ref: Ref, pages: Ref, prefix: Ref, out_ref: Ref, *, scale: float, query_block: int, key_block: int
 ) -> None:
     """One key head and one block of the (token, head in the group) pairs of some tiles.
 
@@ -62,20 +64,16 @@ def _prefill(
         def _() -> None:
             pairs = first_pair + jnp.arange(query_block)
             offsets = lax.div(pairs, group)
-            index = triton.vectors(q_ref, start + offsets, key_head * group + lax.rem(pairs, group))
-            live = (offsets < length)[:, None]
+            tokens, heads, live = start + offsets, key_head * group + lax.rem(pairs, group), offsets < length
+            index = triton.vectors(q_ref, tokens, heads)
             stop = position + jnp.minimum(length, triton.ceil_div(first_pair + query_block, group))
             out, _ = attend(
-                triton.load(q_ref, index, live),
-                pages,
-                row=row,
-                key_head=key_head,
-                first=0,
-                stop=stop,
+                triton.load(q_ref, index, live[:, None]),
+                Keys(pages, row, key_head, 0 if prefix is None else prefix.length[start], stop, key_block),
+                scale,
                 last_visible=jnp.minimum(position + offsets, stop - 1),
-                scale=scale,
-                key_block=key_block,
+                state=resume(prefix, tokens, heads, live, q_ref.shape[2]),
             )
-            triton.store(out_ref, index, out, live)
+            triton.store(out_ref, index, out, live[:, None])
 
     triton.for_each_item(table.num_tiles[0], attend_tile, axis=2)

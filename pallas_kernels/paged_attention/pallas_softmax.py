@@ -1,4 +1,7 @@
-"""The running softmax over pages, which is the inner loop of both Pallas attention kernels."""
+"""The running softmax over pages, which is the inner loop of the Pallas attention kernels."""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,42 +11,99 @@ from jax.experimental import pallas as pl
 from pallas_kernels import triton
 from pallas_kernels.triton import Ref, dot
 
+MAX_FLOAT16_KEYS = 4096
+
+type State = tuple[jax.Array, jax.Array, jax.Array]
+"""For N queries: the highest score [N], and relative to it the sum of the weights [N] and of the weighted values."""
+
+
+class Keys(NamedTuple):
+    """Positions first..stop of a row of the page table, for one key head. The range is not empty."""
+
+    pages: Ref
+    row: jax.Array
+    head: jax.Array
+    first: jax.Array | int
+    stop: jax.Array
+    block_size: int
+
+    @property
+    def num_blocks(self) -> jax.Array:
+        return triton.ceil_div(self.stop - self.first, self.block_size)
+
+    def block(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Its positions, whether each is in the range, and their pages."""
+        start = self.first + index * self.block_size
+        positions = start + jnp.arange(self.block_size)
+        live = positions < self.stop
+        return positions, live, triton.load(self.pages.table, (self.row, pl.ds(start, self.block_size)), live)
+
 
 def attend(
-    q: jax.Array,
-    pages: Ref,
-    *,
-    row: jax.Array,
-    key_head: jax.Array,
-    first: jax.Array | int,
-    stop: jax.Array,
-    last_visible: jax.Array | None,
-    scale: float,
-    key_block: int,
+    q: jax.Array, keys: Keys, scale: float, *, last_visible: jax.Array | None = None, state: State | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Attend from queries [N, D] of one key head to positions first..stop of `row`, a range that is not empty.
+    """Attend from queries [N, D] to `keys`, going on from `state`.
 
-    With `last_visible` [N], which lies within that range, a query sees no position beyond its own entry.
+    With `last_visible` [N], which lies within the range, a query sees no position beyond its own entry.
     Returns the output [N, D] and the log of the softmax's denominator [N], both float32.
     """
 
-    def step(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak, total, weighted = carry
-        start = first + block * key_block
-        positions = start + jnp.arange(key_block)
-        live = positions < stop
-        indices = triton.load(pages.table, (row, pl.ds(start, key_block)), live)
-        index = triton.vectors(pages.keys, indices, key_head)
-        keys = triton.load(pages.keys, index, live[:, None])
+    def step(block: jax.Array, state: State) -> State:
+        peak, total, weighted = state
+        positions, live, pages = keys.block(block)
+        index = triton.vectors(keys.pages.keys, pages, keys.head)
+        scores = scale * dot(q, triton.load(keys.pages.keys, index, live[:, None]), transpose_b=True)
         visible = live[None, :] if last_visible is None else positions[None, :] <= last_visible[:, None]
-        scores = jnp.where(visible, scale * dot(q, keys, transpose_b=True), -jnp.inf)
+        scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        values = triton.load(pages.values, index, live[:, None])
+        values = triton.load(keys.pages.values, index, live[:, None])
         weighted = rescale[:, None] * weighted + dot(weights.astype(values.dtype), values)
         return new_peak, rescale * total + weights.sum(axis=1), weighted
 
-    # Every query sees position `first`, so its peak is finite from the first block on.
-    initial = (jnp.full(len(q), -jnp.inf, jnp.float32), jnp.zeros(len(q), jnp.float32), jnp.zeros(q.shape, jnp.float32))
-    peak, total, weighted = lax.fori_loop(0, triton.ceil_div(stop - first, key_block), step, initial)
+    # Every query sees the first position, so its peak is finite from the first block on.
+    peak, total, weighted = lax.fori_loop(0, keys.num_blocks, step, state or _empty(*q.shape))
     return weighted / total[:, None], peak + jnp.log(total)
+
+
+def attend_in_float16(q: jax.Array, keys: Keys, scale: float) -> tuple[jax.Array, jax.Array]:
+    """As `attend`, for so many bfloat16 queries that float32 outputs would fill all registers of a multiprocessor.
+
+    It sums the weighted values in float16, which has three bits more than the bfloat16 result and so lasts for
+    MAX_FLOAT16_KEYS. Powers of two, which add no rounding, keep the sum of the weights just under 1. So the sum cannot
+    outgrow the values, and only a value beyond 65,504 gives an output that is not finite.
+    """
+
+    def step(block: jax.Array, state: State) -> State:
+        exponent, total, weighted = state
+        _, live, pages = keys.block(block)
+        index = triton.vectors(keys.pages.keys, pages, keys.head)
+        scores = scale / math.log(2) * dot(q, triton.load(keys.pages.keys, index, live[:, None]), transpose_b=True)
+        scores = jnp.where(live[None, :], scores, -jnp.inf)
+        peak = jnp.maximum(exponent, jnp.ceil(scores.max(axis=1)))
+        weights = jnp.exp2(scores - peak[:, None])
+        total = jnp.exp2(exponent - peak) * total + weights.sum(axis=1)
+        shift = jnp.ceil(jnp.log2(total))
+        shrink, kept = jnp.exp2(-shift), jnp.exp2(exponent - peak - shift)
+        values = triton.load(keys.pages.values, index, live[:, None]).astype(jnp.float32)
+        kept, weights, values = (x.astype(jnp.float16) for x in (kept[:, None], weights * shrink[:, None], values))
+        added = jnp.dot(weights, values, preferred_element_type=jnp.float16)
+        return peak + shift, total * shrink, kept * weighted + added
+
+    exponent, total, weighted = lax.fori_loop(0, keys.num_blocks, step, _empty(*q.shape, dtype=jnp.float16))
+    out = weighted * (1 / total)[:, None].astype(jnp.float16)  # widened first, it would not fit either
+    return out.astype(jnp.float32), exponent * math.log(2) + jnp.log(total)
+
+
+def resume(prefix: Ref | None, queries: jax.Array, heads: jax.Array, live: jax.Array, size: int) -> State:
+    """The state of N pairs of a query and a head after their prefixes. Each argument of those is [N]."""
+    if prefix is None:
+        return _empty(len(queries), size)
+    live &= triton.load(prefix.length, (queries,), live) > 0
+    peak = jnp.where(live, triton.load(prefix.log_total, (queries, heads), live), -jnp.inf)
+    weighted = triton.load(prefix.out, triton.vectors(prefix.out, queries, heads), live[:, None])
+    return peak, jnp.ones_like(peak), weighted
+
+
+def _empty(count: int, size: int, *, dtype: jax.typing.DTypeLike = jnp.float32) -> State:
+    return jnp.full(count, -jnp.inf, jnp.float32), jnp.zeros(count, jnp.float32), jnp.zeros((count, size), dtype)

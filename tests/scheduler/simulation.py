@@ -20,6 +20,7 @@ from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.runner.row_settings import TokenRules
 from hybridlm.scheduler import NO_PAGE, Decode, Limits, Query, Scheduler, Sequence
+from hybridlm.scheduler.grouping import max_members
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.loading import LOAD_BYTES_PER_STEP
 
@@ -110,6 +111,7 @@ class StandInDevice:
                     self.slots[write_slot] = state
                 reads.append((item.row, item.position + len(tokens), state, samples))
         assert len(written) == len(set(written)), "two tokens wrote one page"
+        self._check_groups(plan)
 
         self.answers = [
             (query, NAN if self._attend(row, length, state) == NAN else state) for query, row, length, state in asked
@@ -120,6 +122,21 @@ class StandInDevice:
             if samples:
                 self.last_tokens[row] = NAN if state == NAN else next_token(state)
         return [self.last_tokens[seat.row] for seat in plan.sampled]
+
+    def _check_groups(self, plan):
+        """A query must find its own pages in its groups, and the tokens of a segment must all have the same groups."""
+        runs = [(decode.row, decode.position, 1) for decode in plan.decodes]
+        runs += [(segment.row, segment.position, len(segment.tokens)) for segment in plan.segments]
+        owners = [run for run in runs for _ in range(run[2])]
+        covered = [0] * len(owners)
+        for queries, row, first, stop in plan.groups:
+            for (own_row, position, length), count in Counter(owners[query] for query in queries).items():
+                assert count == length and stop <= position
+                assert self.table[own_row][first:stop] == self.table[row][first:stop]
+            for query in queries:
+                assert covered[query] == first
+                covered[query] = stop
+        assert len(plan.groups) <= len(owners) and sum(len(g.queries) for g in plan.groups) <= max_members(len(owners))
 
     def _inputs(self, segment):
         """An image's tokens come from the embedding pool, where they are stored as their keys."""
@@ -330,6 +347,7 @@ class Simulation:
         segments = plan.segments
         assert len(plan.decodes) + sum(len(s.tokens) for s in segments) <= self.limits.max_num_batched_tokens
         assert len(segments) <= self.limits.max_segments
+        assert len(plan.groups) <= self.limits.max_num_seqs
         assert len(plan.decodes) + len({s.write_slot for s in segments}) <= self.limits.max_slots_written
         assert len(plan.decodes) + len(plan.trees) <= self.limits.max_num_seqs
 

@@ -1,0 +1,109 @@
+"""Attention to shared positions in Pallas: a program reads a span of the keys once, for all queries of a tile."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import triton
+from pallas_kernels.paged_attention import pallas_spans
+from pallas_kernels.paged_attention.pallas_softmax import MAX_FLOAT16_KEYS, Keys, attend, attend_in_float16
+from pallas_kernels.paged_attention.shared import SHARED_TILE, Prefix, SharedTable
+from pallas_kernels.paged_attention.table import Pages
+from pallas_kernels.tiles import AttentionSharedTiles, choose
+from pallas_kernels.triton import Ref
+
+_MAX_PAIRS = 256
+_FEW_PAIRS = 64  # their products take less time than reading the keys does
+_MAX_FLOAT32_OUTPUTS = 2**15  # half of a multiprocessor's registers
+
+
+def attend_shared(
+    q: jax.Array,
+    pages: Pages,
+    table: SharedTable,
+    scale: float,
+    *,
+    interpret: bool,
+    tiles: AttentionSharedTiles | None = None,
+) -> Prefix:
+    """q [T, H, D]."""
+    tiles = tiles or choose(AttentionSharedTiles, "paged_attention_shared", q.dtype)
+    tokens, heads, size = q.shape
+    key_heads = pages.keys.shape[1]
+    tile_size, target = min(tokens, SHARED_TILE), pl.cdiv(tiles.programs, key_heads)
+    pairs = tile_size * heads // key_heads
+    block = max(triton.MIN_DOT_SIZE, min(tiles.query_block * 256 // size, _MAX_PAIRS, pl.next_power_of_2(pairs)))
+
+    spans, splits = pallas_spans.cut(jnp.asarray(table.first), jnp.asarray(table.stop), target)
+    # A member has a result for each span of its tile. Those of one query lie together, which is how they are merged.
+    member_splits = splits[table.tile]
+    by_rank, by_query = (
+        jnp.zeros(length, jnp.int32).at[indices].add(member_splits, mode="drop", wrap_negative_indices=False)
+        for length, indices in ((len(table.rank), table.rank), (tokens, table.query))
+    )
+    first_results = (jnp.cumsum(by_rank) - by_rank)[table.rank]
+    num_results = tile_size * target + len(table.query)
+
+    outs, log_totals = triton.launch(
+        partial(_attend_span, scale=scale, block=block, key_block=tiles.key_block),
+        name="paged_attention_shared",
+        grid=(pl.cdiv(pairs, block), key_heads, len(spans.owner)),
+        outputs=(
+            jax.ShapeDtypeStruct((num_results, heads, size), jnp.float32),
+            jax.ShapeDtypeStruct((num_results, heads), jnp.float32),
+        ),
+        warps=tiles.warps,
+        stages=tiles.stages,
+        interpret=interpret,
+    )(spans, table, first_results, q, pages)
+    out, log_total = pallas_spans.merge(outs, log_totals, by_query, None, jnp.float32, interpret=interpret)
+    return Prefix(out, log_total, jnp.asarray(table.covered))
+
+
+def _attend_span(
+    spans: Ref,
+    table: Ref,
+    first_results_ref: Ref,
+    q_ref: Ref,
+    pages: Ref,
+    outs_ref: Ref,
+    log_totals_ref: Ref,
+    *,
+    scale: float,
+    block: int,
+    key_block: int,
+) -> None:
+    """One span of one key head, for one block of its tile's pairs of a member and a head.
+
+    Writes outs [results, H, D] and log_totals [results, H]. A loop over spans would cost the widest block registers
+    that it does not have.
+    """
+    key_head, span = pl.program_id(1), pl.program_id(2)
+    size, group = q_ref.shape[2], q_ref.shape[1] // pages.keys.shape[1]
+    tile, first, stop = spans.owner[span], spans.first[span], spans.stop[span]
+    first_pair = table.start[tile] * group + pl.program_id(0) * block
+    stop_pair = jnp.minimum((table.start[tile] + table.count[tile]) * group, first_pair + block)
+    num_pairs = jnp.where(first < stop, jnp.maximum(stop_pair - first_pair, 0), 0)
+
+    def attend_pairs(offset: jax.Array | int, count: int, *, in_float16: bool) -> None:
+        pairs = first_pair + offset + jnp.arange(count)
+        members, heads, live = lax.div(pairs, group), key_head * group + lax.rem(pairs, group), pairs < stop_pair
+        queries = triton.load(table.query, (members,), live)
+        q = triton.load(q_ref, triton.vectors(q_ref, queries, heads), live[:, None])
+        keys = Keys(pages, table.row[tile], key_head, first, stop, key_block)
+        out, log_total = attend_in_float16(q, keys, scale) if in_float16 else attend(q, keys, scale)
+        # The interpreter writes a masked element back, so it must not have the address of a live one.
+        results = jnp.where(live, triton.load(first_results_ref, (members,), live) + spans.split[span], unused)
+        triton.store(outs_ref, triton.vectors(outs_ref, results, heads), out, live[:, None])
+        triton.store(log_totals_ref, (results, heads), log_total, live)
+
+    few, unused = min(block, _FEW_PAIRS), outs_ref.shape[0]
+    if block > few:
+        in_float16 = block * size > _MAX_FLOAT32_OUTPUTS and q_ref.dtype == jnp.bfloat16
+        at_once = (num_pairs > few) & (stop - first <= MAX_FLOAT16_KEYS) if in_float16 else num_pairs > few
+        pl.when(at_once)(partial(attend_pairs, 0, block, in_float16=in_float16))
+        num_pairs = jnp.where(at_once, 0, num_pairs)
+    lax.fori_loop(0, triton.ceil_div(num_pairs, few), lambda n, _: attend_pairs(n * few, few, in_float16=False), None)
