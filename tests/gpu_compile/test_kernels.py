@@ -15,6 +15,7 @@ KERNELS = {
     "gated_delta_decode",
     "paged_attention_prefill",
     "paged_attention_decode",
+    "paged_attention_shared",
     "paged_attention_merge",
 }
 # With the models' own, these give every head size on every side, and groups that are no power of two.

@@ -46,6 +46,7 @@ def operations(shape, dtype):
         [], num_tokens=TOKENS, max_segments=MAX_SEGMENTS, max_trees=ROWS, num_slots=shape.slots
     )
     tiles = paged_attention.build_query_table([], num_tokens=TOKENS, max_runs=MAX_SEGMENTS)
+    groups = paged_attention.build_shared_table([], num_tokens=64, max_groups=64, max_members=128)
 
     def delta(tokens):
         keys = array((tokens, shape.delta_key_heads, shape.delta_key_size), dtype)
@@ -60,4 +61,5 @@ def operations(shape, dtype):
         "delta_decode": (RULES[shape.rule].api.decode, (*delta(ROWS), per_row, per_row), 5),
         "prefill": (paged_attention.prefill, (*attention(TOKENS), tiles), 1),
         "attention_decode": (paged_attention.decode, (*attention(ROWS), per_row, per_row), 1),
+        "attention_shared": (paged_attention.attend_shared, (*attention(64), groups), 1),
     }
