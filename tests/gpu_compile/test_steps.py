@@ -77,6 +77,7 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
     assert report["decode"]["temporary"] < report["smallest_state_or_page_pool"]
     assert report["resident"] + report["workspace"] <= 0.9 * report["memory"]
     if sample := report["sample"]:
+        assert sample["control flow"] == []
         assert sample["temporary"] <= report["workspace"] - report["step workspace"]
         assert sample["aliased"] >= sample["donated"]
     for transfer in report["transfers"]:
