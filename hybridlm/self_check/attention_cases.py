@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hybridlm.layers.attention import AttentionConfig
@@ -12,9 +13,11 @@ from hybridlm.parallel.split import Section
 from hybridlm.self_check.case import Case, Draws, integers
 from hybridlm.self_check.shapes import Shapes
 from pallas_kernels import Backend, attention_inputs, paged_attention, vision_attention
-from pallas_kernels.paged_attention import QueryRun
+from pallas_kernels.paged_attention import Group, Prefix, QueryRun
 
 _NUM_PAGES = 512
+_LONGEST_ROW = 1300
+"""It has more spans than the merge takes at a time."""
 _SCORE_SPREAD = 2.0
 """The scores' standard deviation. With nearly even weights, a wrong score would hardly show."""
 
@@ -27,7 +30,10 @@ def attention_cases(config: AttentionConfig, shapes: Shapes, draws: Draws) -> It
         yield _inputs(config, heads, pools, draws)
 
     q = draws.activations(128, heads, size, scale=_SCORE_SPREAD / ((config.scale or size**-0.5) * size**0.5))
-    yield from _unshared(q, pools, config.scale, draws)
+    pages = *pools, draws.indices(_NUM_PAGES, 3, _LONGEST_ROW)
+    yield _shared(q, pages, config.scale)
+    yield _prefill(q, pages, config.scale, draws)
+    yield _decode(q, pages, config.scale, draws)
 
 
 def _inputs(config: AttentionConfig, heads: int, pools: tuple[np.ndarray, ...], draws: Draws) -> Case:
@@ -49,21 +55,47 @@ def _inputs(config: AttentionConfig, heads: int, pools: tuple[np.ndarray, ...], 
     return Case(("attention_inputs",), run, ((q, k, v, *pools, pages), norm_weights, angles))
 
 
-def _unshared(q: np.ndarray, pools: tuple[np.ndarray, ...], scale: float | None, draws: Draws) -> Iterator[Case]:
-    # The longest row has more spans than the merge takes at a time.
-    rows, lengths = integers(1, 2, 0, 0), integers(1100, 1, 67, 0)
+def _shared(q: np.ndarray, pages: tuple[np.ndarray, ...], scale: float | None) -> Case:
+    """A group that fills the widest tile and starts another, a narrow one on a second level, and one beside them."""
+    groups, members = [Group(range(70), 0, 0, 600), Group([3, 40, 69], 1, 600, 677), Group([70, 71], 2, 0, 130)], 72
+
+    def run(*inputs: Any, backend: Backend) -> Any:
+        prefix = paged_attention.attend_shared(*inputs, scale=scale, backend=backend)
+        return prefix.out[:members], jnp.exp(prefix.log_total[:members, :, None])
+
+    table = paged_attention.build_shared_table(groups, num_tokens=len(q), max_groups=4, max_members=len(q))
+    return Case(("paged_attention_shared", "paged_attention_merge"), run, (q, *pages, table))
+
+
+def _prefill(q: np.ndarray, pages: tuple[np.ndarray, ...], scale: float | None, draws: Draws) -> Case:
     runs = [QueryRun(0, 70, 0, 0), QueryRun(70, 5, 1, 300), QueryRun(75, 40, 2, 77)]
-    pages = *pools, draws.indices(_NUM_PAGES, 3, max(lengths))
+    prefix = _prefix(q, np.repeat(integers(0, 250, 0), [70, 5, len(q) - 75]), draws)
 
-    def prefill(*inputs: Any, backend: Backend) -> jax.Array:
-        return paged_attention.prefill(*inputs, scale=scale, backend=backend)[: sum(run.length for run in runs)]
-
-    def decode(*inputs: Any, backend: Backend) -> jax.Array:
-        return paged_attention.decode(*inputs, scale=scale, backend=backend)[: np.count_nonzero(lengths)]
+    def run(operands: Any, prefix: Prefix, *, backend: Backend) -> jax.Array:
+        out = paged_attention.prefill(*operands, scale=scale, prefix=prefix, backend=backend)
+        return out[: sum(run.length for run in runs)]
 
     table = paged_attention.build_query_table(runs, num_tokens=len(q), max_runs=4)
-    yield Case(("paged_attention_prefill",), prefill, (q, *pages, table))
-    yield Case(("paged_attention_decode", "paged_attention_merge"), decode, (q[: len(rows)], *pages, rows, lengths))
+    return Case(("paged_attention_prefill",), run, ((q, *pages, table), prefix))
+
+
+def _decode(q: np.ndarray, pages: tuple[np.ndarray, ...], scale: float | None, draws: Draws) -> Case:
+    """A batch, and its first row as a step of one token, which has no prefix."""
+    rows, lengths = integers(1, 2, 0, 0), integers(_LONGEST_ROW, 1, 200, 0)
+    q = q[: len(rows)]
+
+    def run(q: jax.Array, pages: Any, rows: Any, lengths: Any, prefix: Prefix, *, backend: Backend) -> Any:
+        decode = partial(paged_attention.decode, scale=scale, backend=backend)
+        return decode(q, *pages, rows, lengths, prefix=prefix)[:-1], decode(q[:1], *pages, rows[:1], lengths[:1])
+
+    prefix = _prefix(q, integers(0, 0, 133, 0), draws)
+    return Case(("paged_attention_decode", "paged_attention_merge"), run, (q, pages, rows, lengths, prefix))
+
+
+def _prefix(q: np.ndarray, lengths: np.ndarray, draws: Draws) -> Any:
+    """Made up, so that a fault in the shared kernel is not laid on another. It weighs about as much as 100 keys."""
+    fields: Any = draws.floats(*q.shape, scale=0.3), draws.between(5, 7, *q.shape[:2]), lengths
+    return Prefix(*fields)
 
 
 def vision_case(heads: int, size: int, draws: Draws) -> Case:
