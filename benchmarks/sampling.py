@@ -4,6 +4,7 @@ The kernels run in the interpreter, and every element that they load or store is
 """
 
 import argparse
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -67,7 +68,7 @@ def count_passes(vocab_size: int, names: Sequence[str]) -> dict[str, dict[str, f
             listing = counting(pallas_blocks.list_blocks, lambda ref, *_: ref.shape[1])
             patches.enter_context(mock.patch.object(module, "list_blocks", listing))
         # Past `sample`'s own jit, whose cache must not keep the counters.
-        sample = partial(sampling.sample.__wrapped__, num_ranked=21, backend="interpret")
+        sample = partial(inspect.unwrap(sampling.sample), num_ranked=21, backend="interpret")
         program = jax.jit(sample).lower(rows["flat"], settings_of([{}]), tables).compile()
 
     def passes(name: str, logits: Any) -> float:

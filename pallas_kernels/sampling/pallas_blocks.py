@@ -31,7 +31,11 @@ def tile_grid(logits: jax.Array) -> tuple[int, int]:
 def own_tile() -> tuple[jax.Array, jax.Array, jax.Array]:
     """In a program of `tile_grid`: its row, its blocks [32], and their tokens [32, BLOCK]."""
     blocks = pl.program_id(0) * _TILE_BLOCKS + jnp.arange(_TILE_BLOCKS)
-    return pl.program_id(1), blocks, blocks[:, None] * BLOCK + jnp.arange(BLOCK)[None, :]
+    return pl.program_id(1), blocks, _tokens_of(blocks)
+
+
+def _tokens_of(blocks: jax.Array) -> jax.Array:
+    return blocks[:, None] * BLOCK + jnp.arange(BLOCK)[None, :]
 
 
 def read(ref: Ref, row: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -41,11 +45,11 @@ def read(ref: Ref, row: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 class Listed(NamedTuple):
-    """The first `count` entries of `ref[row]` are blocks, in rising order."""
+    """The first `length` entries of `ref[row]` are blocks, in rising order."""
 
     ref: Ref
     row: jax.Array
-    count: jax.Array
+    length: jax.Array
 
     def fold[T](
         self,
@@ -56,18 +60,17 @@ class Listed(NamedTuple):
         first: jax.Array | int = 0,
         stride: int = 1,
     ) -> T:
-        """Call `add(result, tokens)` on `tile` tokens at a time, for every `stride`th tile from `first` on.
+        """Call `add(result, tokens)` on [`tile`, BLOCK] tokens at a time, for every `stride`th tile from `first` on.
 
         Tokens that only fill the last tile lie past the vocabulary.
         """
-        tiles = triton.ceil_div(self.count * BLOCK, tile)
+        tiles = triton.ceil_div(self.length, tile)
 
         def add_tile(turn: jax.Array, result: T) -> T:
-            places = (first + turn * stride) * tile + jnp.arange(tile)
-            entries = lax.div(places, BLOCK)
-            listed = entries < self.count
+            entries = (first + turn * stride) * tile + jnp.arange(tile)
+            listed = entries < self.length
             blocks = jnp.where(listed, triton.load(self.ref, (self.row, entries), listed), self.ref.shape[1])
-            return add(result, blocks * BLOCK + lax.rem(places, BLOCK))
+            return add(result, _tokens_of(blocks))
 
         result: T = lax.fori_loop(0, triton.ceil_div(jnp.maximum(tiles - first, 0), stride), add_tile, start)
         return result

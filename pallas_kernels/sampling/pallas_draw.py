@@ -17,6 +17,7 @@ from pallas_kernels import triton
 from pallas_kernels.sampling import noise
 from pallas_kernels.sampling.pallas_blocks import Listed, list_blocks, own_tile, per_block, read, tile_grid
 from pallas_kernels.sampling.rules import (
+    BLOCK,
     FLAGS,
     FLOATS,
     LOWEST,
@@ -31,8 +32,7 @@ from pallas_kernels.sampling.rules import (
 from pallas_kernels.triton import Ref
 
 _DIGIT_BITS = 4
-_SEARCH_TILE = 8192
-_NOISE_TILE = 1024
+_NOISE_TILE = 8  # blocks
 _MOST_SPLITS = 32
 _SCALARS = tuple(name for name in Settings._fields if name != "key")
 
@@ -63,11 +63,11 @@ def draw(logits: jax.Array, maxima: jax.Array, settings: Settings, tables: Table
 
     outputs = [blocks, *[jax.ShapeDtypeStruct((rows,), jnp.int32)] * 3]
     search = partial(_find_cutoff, interpret=interpret)
-    found = launch(search, name="sampling_cutoff", grid=(rows,), outputs=outputs, warps=8)(
+    found = launch(search, name="sampling_cutoff", grid=(rows,), outputs=outputs, warps=32)(
         scores, maxima, edited_maxima, words
     )
 
-    splits = min(_MOST_SPLITS, pl.cdiv(vocab_size, _NOISE_TILE))
+    splits = min(_MOST_SPLITS, pl.cdiv(vocab_size, _NOISE_TILE * BLOCK))
     outputs = [jax.ShapeDtypeStruct((rows, splits), dtype) for dtype in (jnp.float32, jnp.int32)]
     best, tokens = launch(_draw, name="sampling_draw", grid=(splits, rows), outputs=outputs, warps=4)(
         scores, words, *found
@@ -97,7 +97,7 @@ def _find_cutoff(
     edited_maxima_ref: Ref,
     settings_ref: Ref,
     list_ref: Ref,
-    count_ref: Ref,
+    length_ref: Ref,
     cutoff_ref: Ref,
     highest_ref: Ref,
     *,
@@ -109,6 +109,7 @@ def _find_cutoff(
     maxima = jnp.where(_is_edited(settings), edited_maxima_ref[row, :], plain_maxima_ref[row, :])
     highest = highest_ref[row] = maxima.max()
     read_scores = partial(scores.read, row, settings)
+    tile = 64 if len(maxima) >= 1024 else 32  # blocks; with 32 warps, these sizes were found not to spill
 
     def tempered(values: jax.Array, cutoff: jax.Array | int) -> jax.Array:
         return jnp.where(to_order(values) >= cutoff, temper(values, from_order(highest), settings), -jnp.inf)
@@ -118,17 +119,27 @@ def _find_cutoff(
 
     def search(weigh: Callable[[jax.Array], jax.Array], total: jax.Array, least: jax.Array | float) -> jax.Array:
         """The highest order from which on the weights add up to `total`. Tempered scores up to `least` are below it."""
+        best_weights, digits = weigh(from_order(maxima)), jnp.arange(2**_DIGIT_BITS)
 
-        def sum_from(tried: jax.Array, values: jax.Array) -> jax.Array:
-            return jnp.where(to_order(values)[None, :] >= tried[:, None], weigh(values)[None, :], 0).sum(axis=1)
-
-        def sum_tokens(tried: jax.Array) -> jax.Array:
-            listed, zeros = blocks_above(jnp.maximum(floor, tried.min()), least), jnp.zeros(len(tried), jnp.float32)
-            return listed.fold(lambda sums, at: sums + sum_from(tried, read_scores(at)), zeros, tile=_SEARCH_TILE)
+        def add_bit(index: jax.Array, order: jax.Array) -> jax.Array:
+            tried = order + (1 << (31 - index))
+            return jnp.where(jnp.where(maxima >= tried, best_weights, 0).sum() >= total, tried, order)
 
         # What the best token of each block reaches, all tokens reach.
-        floor = _highest_reaching(total, lambda tried: sum_from(tried, from_order(maxima)))
-        return jnp.maximum(floor, _highest_reaching(total, sum_tokens))
+        floor = lax.fori_loop(0, 32, add_bit, jnp.int32(LOWEST))
+
+        def add_digit(index: jax.Array, order: jax.Array) -> jax.Array:
+            """One pass tries all values of the digit."""
+            shift = 32 - _DIGIT_BITS * (index + 1)
+
+            def add_tile(sums: jax.Array, tokens: jax.Array) -> jax.Array:
+                return _add_sums(sums, order, shift, read_scores(tokens), weigh)
+
+            listed = blocks_above(jnp.maximum(floor, order), least)
+            sums = listed.fold(add_tile, jnp.zeros(len(digits), jnp.float32), tile=tile)
+            return order + (jnp.where(sums >= total, digits, 0).max() << shift)
+
+        return jnp.maximum(floor, lax.fori_loop(0, 32 // _DIGIT_BITS, add_digit, jnp.int32(LOWEST)))
 
     def by_count(cutoff: jax.Array) -> jax.Array:
         return jnp.maximum(cutoff, search(jnp.ones_like, settings.top_k.astype(jnp.float32), -jnp.inf))
@@ -137,8 +148,9 @@ def _find_cutoff(
         def mass(values: jax.Array) -> jax.Array:
             return jnp.exp(tempered(values, cutoff))
 
-        zeros = jnp.zeros(_SEARCH_TILE, jnp.float32)
-        whole = blocks_above(cutoff).fold(lambda sums, at: sums + mass(read_scores(at)), zeros, tile=_SEARCH_TILE).sum()
+        whole = blocks_above(cutoff).fold(
+            lambda so_far, tokens: so_far + mass(read_scores(tokens)).sum(), jnp.float32(0), tile=tile
+        )
         # Even a whole vocabulary of tokens this unlikely holds less than top-p leaves out.
         least = jnp.log((1 - settings.top_p) * whole / (2 * scores.plain.shape[1]))
         return jnp.maximum(cutoff, search(mass, settings.top_p * whole, least))
@@ -146,24 +158,30 @@ def _find_cutoff(
     cutoff = jnp.minimum(highest, LOWEST)  # Triton's lowering refuses a branch that returns a constant
     for is_wanted, truncate in ((settings.top_k > 0, by_count), (settings.top_p < 1, by_mass)):
         cutoff = lax.cond(is_wanted, truncate, lambda cutoff: cutoff, cutoff)
-    cutoff_ref[row], count_ref[row] = cutoff, blocks_above(cutoff).count
+    cutoff_ref[row], length_ref[row] = cutoff, blocks_above(cutoff).length
 
 
-def _highest_reaching(total: jax.Array, sums_from: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """The highest order whose sum is at least `total`, or LOWEST. Each call of `sums_from` tries a whole digit."""
+def _add_sums(
+    sums: jax.Array, order: jax.Array, shift: jax.Array, scores: jax.Array, weigh: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Add to `sums[digit]` the weights of the scores from `order + (digit << shift)` on, for each digit but 0.
 
-    def add_digit(index: jax.Array, order: jax.Array) -> jax.Array:
-        tried = order + (jnp.arange(2**_DIGIT_BITS) << (32 - _DIGIT_BITS * (index + 1)))
-        return jnp.where(sums_from(tried) >= total, tried, order).max()
+    All digits at once would not fit in the registers.
+    """
+    orders, weights = to_order(scores), weigh(scores)
 
-    return lax.fori_loop(0, 32 // _DIGIT_BITS, add_digit, jnp.int32(LOWEST))
+    def add(digit: jax.Array, sums: jax.Array) -> jax.Array:
+        reached = jnp.where(orders >= order + (digit << shift), weights, 0).sum()
+        return jnp.where(jnp.arange(len(sums)) == digit, sums + reached, sums)
+
+    return lax.fori_loop(1, len(sums), add, sums)
 
 
 def _draw(
     scores: _Scores,
     settings_ref: Ref,
     list_ref: Ref,
-    count_ref: Ref,
+    length_ref: Ref,
     cutoff_ref: Ref,
     highest_ref: Ref,
     best_ref: Ref,
@@ -185,11 +203,11 @@ def _draw(
         better = noisy > so_far[0]
         return jnp.where(better, noisy, so_far[0]), jnp.where(better, tokens, so_far[1])
 
-    nothing = jnp.full(_NOISE_TILE, -jnp.inf, jnp.float32), jnp.zeros(_NOISE_TILE, jnp.int32)
-    best, tokens = Listed(list_ref, row, count_ref[row]).fold(
+    nothing = jnp.full((_NOISE_TILE, BLOCK), -jnp.inf, jnp.float32), jnp.zeros((_NOISE_TILE, BLOCK), jnp.int32)
+    best, tokens = Listed(list_ref, row, length_ref[row]).fold(
         keep_better, nothing, tile=_NOISE_TILE, first=split, stride=best_ref.shape[1]
     )
-    best_ref[row, split], tokens_ref[row, split] = best.max(), first_best(best, tokens)
+    best_ref[row, split], tokens_ref[row, split] = best.max(), first_best(best.max(axis=1), first_best(best, tokens))
 
 
 def _to_words(settings: Settings) -> jax.Array:

@@ -13,7 +13,7 @@ from pallas_kernels.sampling.pallas_blocks import list_blocks, own_tile, per_blo
 from pallas_kernels.sampling.rules import BLOCK, LOWEST, Ranking, from_order, to_order
 from pallas_kernels.triton import Ref
 
-_TILE = 4096
+_TILE = 32  # blocks
 
 
 class Summary(NamedTuple):
@@ -76,10 +76,10 @@ def _rank(
     normalizers_ref[row] = highest + jnp.log((masses_ref[row, :] * jnp.exp(from_order(maxima) - highest)).sum())
 
     own = logits_ref[row, jnp.clip(tokens_ref[row], 0, last_token)]
-    higher = list_blocks(list_ref, row, from_order(maxima) > own, interpret=interpret).fold(
-        lambda counts, tokens: counts + (read(logits_ref, row, tokens) > own), jnp.zeros(_TILE, jnp.int32), tile=_TILE
+    higher = list_blocks(list_ref, row, from_order(maxima) > own, interpret=interpret)
+    ranks_ref[row] = higher.fold(
+        lambda rank, tokens: rank + (read(logits_ref, row, tokens) > own).sum(), jnp.int32(1), tile=_TILE
     )
-    ranks_ref[row] = 1 + higher.sum()
 
     def list_next(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """The maxima are those of the tokens that are not listed yet."""

@@ -26,7 +26,8 @@ def edit(logits: np.ndarray, settings: Settings, tables: Tables, index: int) -> 
 
 def keep(scores: np.ndarray, settings: Settings) -> np.ndarray:
     """Which tokens min-p, top-k and top-p leave, in a row that is not greedy."""
-    best = np.sort(scores.astype(np.float64))[::-1]
+    scores = _ordered(scores)
+    best = np.sort(scores)[::-1]
     masses = np.exp((best - best[0]) / float(settings.temperature))
     count = np.sum((masses >= float(settings.min_p)) & (best > -np.inf))
     if 0 < settings.top_k < count:
@@ -52,4 +53,10 @@ def draw(scores: np.ndarray, settings: Settings) -> int:
 def rank(logits: np.ndarray, token: int, count: int) -> tuple[float, int, np.ndarray]:
     """The normalizer, the token's rank, and the likeliest tokens."""
     normalizer = np.logaddexp.reduce(logits.astype(np.float64))
-    return float(normalizer), 1 + int(np.sum(logits > logits[token])), np.argsort(-logits, kind="stable")[:count]
+    likeliest = np.argsort(-_ordered(logits), kind="stable")[:count]
+    return float(normalizer), 1 + int(np.sum(logits > logits[token])), likeliest
+
+
+def _ordered(scores: np.ndarray) -> np.ndarray:
+    """-0.0 counts as lower than 0.0, as it does in `jax.lax.top_k`."""
+    return np.where((scores == 0) & np.signbit(scores), -1e-300, scores.astype(np.float64))

@@ -19,10 +19,9 @@ STAGES = {"sample": {"summarize", "edit", "cutoff", "draw", "rank"}, "score": {"
     grid(
         quick=[("h100", "0.8B", 1, 256)],
         full=[
-            ("h100", "0.8B", 2, 1),
-            ("a100", "0.8B", 2, 64),
+            ("a100", "0.8B", 2, 1),
             ("l40s", "0.8B", 1, 8),
-            ("h100", "ibm-granite/granite-4.0-h-tiny", 1, 64),
+            ("a100", "ibm-granite/granite-4.0-h-tiny", 1, 64),
             ("l40s", "HuggingFaceTB/SmolLM2-135M-Instruct", 1, 64),
         ],
     ),
