@@ -6,7 +6,6 @@ It needs no GPU and times nothing.
 """
 
 import os
-import re
 import tempfile
 from argparse import ArgumentParser
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.common import write_report
 from benchmarks.compiled import absent_gpu
@@ -31,6 +31,8 @@ from hybridlm.runner.definition import ProgramId
 from hybridlm.runner.device import Device
 from hybridlm.runner.programs import Programs
 from hybridlm.runner.sizing import fit_limits
+from pallas_kernels.paged_attention import pallas_spans
+from pallas_kernels.tiles import AttentionDecodeTiles, choose
 
 
 def main() -> None:
@@ -80,21 +82,28 @@ def _measure(gpu: str, config: DecoderConfig, programs: Programs, step: ProgramI
         "tokens": step.size,
         "layers": {name: {"launches": each.launches} | each._asdict() for name, each in costs.items()},
         "kernels": [kernel._asdict() for kernel in sorted(set(kernels))],
-        "kernel_bytes": [each._asdict() for each in _traffic(config, step, context, compiled.as_text() or "")],
+        "kernel_bytes": [each._asdict() for each in _traffic(gpu, config, step, context)],
         "copies": [shape for launch in launches for shape in launch.copies],
         "launches": [launch._asdict() for launch in launches],
     }
 
 
-def _traffic(config: DecoderConfig, step: ProgramId, context: int, text: str) -> list[Traffic]:
+def _traffic(gpu: str, config: DecoderConfig, step: ProgramId, context: int) -> list[Traffic]:
     (recurrent,) = {mixer for mixer in config.mixers if isinstance(mixer, RecurrentConfig)}
     (attention,) = {mixer for mixer in config.mixers if isinstance(mixer, AttentionConfig)}
     traffic = recurrent_traffic(recurrent, config.hidden_size, step.size, prefill=step.kind == "prefill")
     if step.kind == "prefill":
         return traffic + attention_traffic(attention, step.size, context=None)
-    # The kernel's first result has a row for each span that it may write.
-    spans = int(re.findall(r"= \(f32\[(\d+),.*/paged_attention_decode/pallas_call", text)[0])
+    spans = _spans_in_use(gpu, attention, step.size, context)
     return traffic + attention_traffic(attention, step.size, context=context, spans=spans)
+
+
+def _spans_in_use(gpu: str, attention: AttentionConfig, rows: int, context: int) -> int:
+    """For rows that share nothing. The decode kernel has room for more spans, which it leaves unwritten."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(absent_gpu.absent_gpus(gpu, 1), "device").abstract_mesh):
+        tiles = choose(AttentionDecodeTiles, "paged_attention_decode", jnp.dtype("bfloat16"))
+    target = -(-tiles.programs // attention.kv_heads)
+    return int(pallas_spans.cut(jnp.zeros(rows, jnp.int32), jnp.full(rows, context), target)[1].sum())
 
 
 def _print_step(step: dict[str, Any], *, with_launches: bool) -> None:

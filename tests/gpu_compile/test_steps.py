@@ -31,8 +31,8 @@ WITHOUT_PRODUCTS = (
     *("convolution", "attention_inputs", "paged_attention_merge"),
 )
 MAX_LAUNCHES = {
-    "prefill": {"recurrent": 12, "attention": 14, "mlp": 6},
-    "decode": {"recurrent": 10, "attention": 15, "mlp": 6},
+    "prefill": {"recurrent": 12, "attention": 16, "mlp": 6},
+    "decode": {"recurrent": 10, "attention": 17, "mlp": 6},
 }
 
 
@@ -40,6 +40,7 @@ def check_layers(kind, costs):
     assert costs.keys() == MAX_LAUNCHES[kind].keys()
     for layer, cost in costs.items():
         assert cost.products >= 2, "the launches were not traced to their layer"
+        assert layer != "mlp" or cost.products == 2, "gate and up take one product"
         assert cost.launches <= MAX_LAUNCHES[kind][layer], (kind, layer, cost)
 
 
@@ -61,7 +62,7 @@ def test_the_steps_compile_with_our_kernels_in_place_and_within_memory(gpu, mode
         step = report[kind]
         assert step["control flow"] == []
         kernels = [Kernel(*kernel) for kernel in step["kernels"]]
-        for kernel in expected:
+        for kernel in (*expected, "paged_attention_shared"):
             assert any(found.name.startswith(kernel) for found in kernels), kernel
         for kernel in kernels:
             assert kernel.spill_bytes <= MAX_SPILL_BYTES[gpu], kernel
