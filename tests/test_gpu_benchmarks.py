@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import jax
 import numpy as np
@@ -60,6 +61,7 @@ def engines():
         patch.setattr("benchmarks.gpu.engines.LLM", lambda *model, **options: LLM(*model, **options | XLA))
         patch.setattr(Engines, "without_replay", property(lambda engines: engines.plain))
         patch.setattr(Engines, "short_xla", property(lambda engines: engines.short))
+        patch.setattr(Engines, "default_sized", property(lambda engines: engines.short))
         yield Engines(TOY, "4B", None)
 
 
@@ -98,15 +100,15 @@ def fake_peer(folder, program):
 
 def test_the_command_starts_a_default_engine_and_saves_its_rows(tmp_path, capfd):
     path = tmp_path / "new" / "report.json"
-    check.main(["--toy", "--measures", "start", "sizing", "--tests", "--json", str(path)])
+    check.main(["--toy", "--measures", "start", "background", "--tests", "--json", str(path)])
 
     report, printed = json.loads(path.read_text()), capfd.readouterr().out
     assert "the times mean nothing" in printed
     assert report["hardware"] and report["versions"]["jax"] == jax.__version__
-    seconds, programs, sizing = rows = [row for group in report["figures"]["rows"].values() for row in group]
+    seconds, programs, longest = rows = [row for group in report["figures"]["rows"].values() for row in group]
     assert all(row["measure"] in printed and row["verdict"] is None for row in rows)
     assert seconds["value"] > 0 and 3 <= programs["value"] < programs["must_reach"]
-    assert sizing["value"] == seconds["details"]["max_num_seqs"] == 32
+    assert seconds["details"]["max_num_seqs"] == 32 and longest["value"] > longest["details"]["median_ms"]
 
 
 def test_each_file_of_tests_is_a_part(tmp_path, engines):
@@ -134,7 +136,7 @@ def test_the_whole_check_ends_in_several_runs(tmp_path):
 def test_the_most_telling_parts_come_first_and_the_tests_last():
     parts = list(catalogue.list_parts(Bench(), Engines(Bench(), "4B", None), check.parse([])))
     assert list(dict.fromkeys(part.measure for part in parts)) == [*check.MEASURES, "tests"]
-    assert check.MEASURES[:4] == ("start", "sizing", "agreement", "parity")
+    assert check.MEASURES[:4] == ("start", "background", "agreement", "parity")
     assert len({part.name for part in parts}) == len(parts)
     assert {"tests tests/kernels/test_recurrent.py", "tests tests/engine/test_parity.py"} < {p.name for p in parts}
     assert (tuple(SHAPES), Bench().batch) == (check.MODELS, check.LEAST_STEP_TOKENS)
@@ -198,6 +200,22 @@ def test_the_whole_models_rows(measure):
     assert [row.value for row in others] == [pytest.approx(100 * ratio(row, "ms", "greedy_ms") - 100) for row in others]
 
 
+def test_the_shared_prefix_rows_differ_only_in_their_groups(measure, engines, monkeypatch):
+    runner, groups = engines.plain._core.runner, []
+    dispatch = runner.dispatch
+
+    def record(plan, *rest):
+        if len(plan.decodes) == 4:
+            groups.append([(len(group.queries), group.first, group.stop) for group in plan.groups])
+        return dispatch(plan, *rest)
+
+    monkeypatch.setattr(runner, "dispatch", record)
+    whole, attention = measure("shared-prefix")
+    assert [each for each, _ in groupby(groups)] == [[(4, 0, 128)], []]
+    assert targets([whole, attention]) == [(3, None), (None, None)]
+    assert whole.value == pytest.approx(ratio(whole, "ungrouped_ms", "grouped_ms"))
+
+
 def test_the_bytes_of_a_step_of_the_4b():
     state = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     model, keys_and_values = Engines(Bench(), "4B", None).shapes, 8 * 2 * 4 * 256 * 2
@@ -209,6 +227,7 @@ def test_the_short_models_rows(measure):
     assert agreement.value < agreement.must_reach and photo.details["tokens"] == 3 + 2 * 3
     assert [row.measure for row in copies] == ["Copies to pinned host memory", "Copies from pinned host memory"]
     assert load.details["host_hit_tokens"] >= 94
+    assert [(row.value, row.must_reach) for row in measure("sizing")] == [(4, 4)]
 
 
 def test_without_a_gpu_they_stop(tmp_path):

@@ -45,6 +45,7 @@ class Bench(NamedTuple):
     fan_out: tuple[int, int, int] = (624, 10, 500)  # shared tokens, suffixes, and the tokens of each
     step_tokens: int = 8192  # the engine's default, so that its padding counts
     rounds: int = 3
+    background_seconds: float = 15
     timed_steps: int = 16  # in each round
     step_batches: tuple[int, ...] = (1, 64, 256)
     step_context: int = 1024
@@ -82,6 +83,7 @@ TOY = Bench(
     fan_out=(40, 3, 8),
     step_tokens=64,
     rounds=1,
+    background_seconds=0,
     timed_steps=2,
     step_batches=(1, 4),
     step_context=8,

@@ -20,6 +20,7 @@ from benchmarks.gpu import (
     replay,
     sampling,
     scan,
+    shared_prefix,
     sharing,
     steps,
     tree,
@@ -33,11 +34,11 @@ from hybridlm.runner.device import enable_compilation_cache
 
 # The stages beside the first. What one stage opens fits on a card of 80 GB together.
 _WHOLE, _REPLAY, _SMALL = "whole model", "two whole models", "short models and kernels"
-_EXPERTS, _TESTS = "default engine with experts", "tests"
+_SIZED, _EXPERTS, _TESTS = "default sizes", "default sizes with experts", "tests"
 
 
 def open_session(arguments: Namespace, stage: str) -> Session:
-    bench = open_bench(toy=arguments.toy, for_default_engine=stage in (FIRST_STAGE, _EXPERTS))
+    bench = open_bench(toy=arguments.toy, for_default_engine=stage in (FIRST_STAGE, _SIZED, _EXPERTS))
     enable_compilation_cache()  # a part that is cut off keeps what it has compiled
     versions = {name: version(name) for name in ("jax", "jaxlib", "flax")}
     versions |= {"python": platform.python_version(), "platform": jax.devices()[0].client.platform_version}
@@ -52,11 +53,14 @@ def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Par
         parts[part] = partial(measure, bench, *operands)
 
     add(Part("start", "", FIRST_STAGE), defaults.measure_start, engines)
-    add(Part("sizing", "", FIRST_STAGE), defaults.measure_sizing, engines)
+    add(Part("background", "", FIRST_STAGE), defaults.measure_background, engines)
     add(Part("agreement", "", _SMALL), answers.measure, engines)
     add(Part("parity", "", _SMALL), numeric_tests.measure_parity)
+    add(Part("sizing", "", _SIZED), defaults.measure_sizing, engines)
     for batch in bench.step_batches:
         add(Part("steps", f"at batch {batch}", _WHOLE), steps.measure, engines, batch)
+    add(Part("shared-prefix", "steps", _WHOLE), shared_prefix.measure_steps, engines)
+    add(Part("shared-prefix", "attention", _WHOLE), shared_prefix.measure_attention)
     for setting in sampling.SETTINGS:
         add(Part("sampling", setting, _WHOLE), sampling.measure, engines, setting)
     add(Part("sharing", "", _WHOLE), sharing.measure, engines)

@@ -27,7 +27,7 @@ class Start(NamedTuple):
     seconds: float
     """Until the first answer."""
     programs: int
-    """That were compiled by then."""
+    """That it had to wait for."""
     cache_hits: int
 
 
@@ -40,7 +40,12 @@ class Engines:
 
     @cached_property
     def default(self) -> Start:
-        return start_default(self._bench, self._shape)
+        return _start_default(self._bench, self._shape)
+
+    @cached_property
+    def default_sized(self) -> LLM:
+        """It runs its largest step at once, which a default engine does only when that has been compiled."""
+        return open_default(self._bench, self._shape, enforce_eager=True)
 
     @cached_property
     def plain(self) -> LLM:
@@ -109,8 +114,13 @@ class Engines:
             return LLM(folder, load_format="dummy", dtype=_DTYPE, enforce_eager=True, **usual | options)
 
 
-def start_default(bench: Bench, shape: str) -> Start:
+def open_default(bench: Bench, shape: str, *, enforce_eager: bool = False) -> LLM:
     """As a user would start it, but for the random weights."""
+    with model_folder(shape, toy=bench.is_toy) as folder:
+        return LLM(folder, load_format="dummy", enforce_eager=enforce_eager)
+
+
+def _start_default(bench: Bench, shape: str) -> Start:
     events: list[str] = []
 
     def listen(event: str, **_: str | int) -> None:
@@ -118,13 +128,12 @@ def start_default(bench: Bench, shape: str) -> Start:
 
     jax.monitoring.register_event_listener(listen)
     try:
-        with model_folder(shape, toy=bench.is_toy) as folder:
-            began = time.perf_counter()
-            llm = LLM(folder, load_format="dummy")
-        llm.generate({"prompt_token_ids": random_tokens(24)}, greedy(2), use_tqdm=False)
-        return Start(llm, time.perf_counter() - began, llm.stats().compilations, events.count(_CACHE_HIT))
+        began, llm = time.perf_counter(), open_default(bench, shape)
     finally:
         jax.monitoring.unregister_event_listener(listen)
+    programs = llm.stats().compilations  # the others compile in the background, and no answer waits for them
+    llm.generate({"prompt_token_ids": random_tokens(24)}, greedy(2), use_tqdm=False)
+    return Start(llm, time.perf_counter() - began, programs, events.count(_CACHE_HIT))
 
 
 def require_same_answers(first: list[RequestOutput], second: list[RequestOutput]) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hybridlm.scheduler.grouping import max_members
 
 from benchmarks.gpu import operations
 from benchmarks.gpu.bench import Bench, Heads
 from benchmarks.gpu.workload import Workload
-from pallas_kernels.paged_attention import QueryRun, build_query_table
+from pallas_kernels.paged_attention import Group, QueryRun, build_query_table, build_shared_table
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens
 from pallas_kernels.recurrent.table import MAX_LANES, ChunkTable, Segment, build_chunk_table
@@ -71,6 +72,19 @@ def attention_decode(bench: Bench, rows: int, context: int, dtype: str = "bfloat
         (*_attention(rng, bench.attention, rows, rows, context, dtype), *indices) for _ in range(bench.operand_sets)
     ]
     return Workload(operations.attend_decode, dtype, (), sets)
+
+
+def attention_shared(bench: Bench, rows: int, shared: int, own: int, dtype: str = "bfloat16") -> Workload:
+    """The rows are one group on `shared` pages, and go on with pages of their own."""
+    rng, groups = np.random.default_rng(0), [Group(range(rows), 0, 0, shared)]
+    table = build_shared_table(groups, num_tokens=rows, max_groups=rows, max_members=max_members(rows))
+    indices = _integers(np.arange(rows)), _integers(np.full(rows, shared + own)), jax.device_put(table)
+    sets = []
+    for _ in range(bench.operand_sets):
+        *arrays, pages = _attention(rng, bench.attention, rows, 1, shared + rows * own, dtype)
+        prefix, tails = np.split(np.asarray(pages)[0], [shared])
+        sets.append((*arrays, _integers(np.hstack([np.tile(prefix, (rows, 1)), tails.reshape(rows, own)])), *indices))
+    return Workload(operations.attend_grouped, dtype, (), sets)
 
 
 def attention_prefill(bench: Bench, rows: int, length: int, dtype: str) -> Workload:

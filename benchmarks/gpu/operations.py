@@ -10,6 +10,7 @@ from pallas_kernels import Backend, grouped_matmul, paged_attention
 from pallas_kernels.grouped_matmul import pallas_matmul
 from pallas_kernels.paged_attention import pallas_decode as attention_decode
 from pallas_kernels.paged_attention import pallas_prefill as attention_prefill
+from pallas_kernels.paged_attention import pallas_shared as attention_shared
 from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.recurrent import dispatch, pallas_decode, pallas_replay
 from pallas_kernels.recurrent.rule import Rule, Tokens
@@ -81,9 +82,14 @@ def attend_decode(variant: Variant, state: State, *operands: Any) -> tuple[jax.A
     return _attend(paged_attention.decode, attention_decode.decode, variant, operands), state
 
 
-def _attend(
-    public: Callable[..., jax.Array], kernel: Callable[..., jax.Array], variant: Variant, operands: tuple[Any, ...]
-) -> jax.Array:
+def attend_grouped(variant: Variant, state: State, *operands: Any) -> tuple[jax.Array, State]:
+    """Decode, with a table of groups after its operands. The tiles are those of the groups' kernel."""
+    *arrays, rows, lengths, table = operands
+    prefix = _attend(paged_attention.attend_shared, attention_shared.attend_shared, variant, (*arrays, table))
+    return paged_attention.decode(*arrays, rows, lengths, backend=variant.backend, prefix=prefix), state
+
+
+def _attend[T](public: Callable[..., T], kernel: Callable[..., T], variant: Variant, operands: tuple[Any, ...]) -> T:
     if variant == XLA:
         return public(*operands, backend="xla")
     q, keys, values, page_table, *rest = operands

@@ -46,6 +46,10 @@ def workloads(bench: Bench, operation: str, dtype: str) -> list[Workload]:
             # Only a few long rows have to be split to fill the card.
             sizes = (bench.batch, bench.context), (4, 8 * bench.context)
             return [inputs.attention_decode(bench, rows, context, dtype) for rows, context in sizes]
+        case "paged_attention", "shared":
+            # A few rows wait for the keys, and many for their products.
+            rows, shared, own = bench.shared_prefix
+            return [inputs.attention_shared(bench, count, shared, own, dtype) for count in (rows, max(2, rows // 8))]
         case _, "scan":
             return [inputs.scan(bench, rule, heads, inputs.sequences(*shape), dtype) for shape in bench.scans[-2:]]
         case _, "decode":
