@@ -9,6 +9,7 @@ from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.rows import Row
 from hybridlm import LLM, Logprob, RequestOutput, SamplingParams
 from hybridlm.inputs import Prompt
+from hybridlm.inputs.images import ImageSettings
 
 TOLERANCE = 0.25
 """Of a log-probability in bfloat16."""
@@ -59,6 +60,10 @@ def largest_difference(what: str, first: list[RequestOutput], second: list[Reque
 def require_greedy(llm: LLM, result: RequestOutput) -> None:
     """The last token that a row decoded must be the best, or nearly, after a cold prefill of all before it."""
     *before, last = result.prompt_token_ids + result.outputs[0].token_ids
+    if isinstance(images := llm.model_info.images, ImageSettings):
+        for placeholder in (images.token_id, images.video_token_id):
+            if placeholder in before:  # random weights may draw one, and a prompt of text cannot hold it
+                before, last = before[: before.index(placeholder)], placeholder
     llm.reset_prefix_cache()
     (prefilled,) = answer(llm, [{"prompt_token_ids": before}], 1)
     entries: list[dict[int, Logprob]] = prefilled.outputs[0].logprobs or [{}]

@@ -4,7 +4,9 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from benchmarks.common import TOKEN_IDS
 from benchmarks.gpu.bench import Bench
 from hybridlm import LLM, RequestOutput, SamplingParams
 from hybridlm.inputs import Prompt
+from hybridlm.runner.buckets import round_up
 
 _SETTLING_STEPS = 2
 """The first steps of the full batch may compile, and have no step in flight behind them."""
@@ -34,6 +37,16 @@ def answer_tokens(bench: Bench, step_tokens: int, rows: int, own_tokens: int) ->
     """Enough for the first row, which decodes while the others are prefilled in what it leaves of each step."""
     prefill_steps = sum(own_tokens / max(1, step_tokens - running) for running in range(rows))
     return math.ceil(1.25 * prefill_steps) + _SETTLING_STEPS + bench.rounds * bench.timed_steps + 4
+
+
+def few_programs(llm: LLM, rows: int) -> AbstractContextManager[object]:
+    """Inside the block, an engine that compiles at first use pads every step to its largest prefill, or to `rows`.
+
+    A decode step of `rows` keeps its usual program. The untimed steps around it would each compile one more.
+    """
+    buckets = llm._core.runner.buckets
+    few = buckets._replace(tokens=buckets.tokens[-1:], rows=[round_up(rows, buckets.rows)])
+    return patch.object(llm._core.runner, "buckets", few)
 
 
 def time_decode(bench: Bench, llm: LLM, prompts: Sequence[Prompt], max_tokens: int, **settings: Any) -> Decoded:

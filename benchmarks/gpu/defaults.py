@@ -10,7 +10,7 @@ import jax
 from benchmarks.gpu import models
 from benchmarks.gpu.answers import answer, require_greedy
 from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.decoding import answer_tokens, distinct_prompts
+from benchmarks.gpu.decoding import answer_tokens, distinct_prompts, few_programs
 from benchmarks.gpu.engines import Engines, open_default
 from benchmarks.gpu.rows import Row
 from benchmarks.gpu.vision import photo_prompt
@@ -80,14 +80,15 @@ def _under_load(bench: Bench, llm: LLM, shape: str) -> Row:
     for index, prompt in enumerate(distinct_prompts(rows, length)):
         settings = costly if index else {"temperature": 0}
         llm.engine.add_request(str(index), prompt, SamplingParams(**usual, **settings))
-    while llm.engine.has_unfinished_requests():
-        advanced = llm.engine.step()
-        most = max(most, len(advanced))
-        results |= {result.request_id: result for result in advanced}
-    (results["photo"],) = answer(llm, [photo_prompt(llm, *bench.photos[-1])], 1)
-    if broken := sum(result.outputs[0].finish_reason != "length" for result in results.values()):
-        raise RuntimeError(f"{broken} of {len(results)} requests ended with an error.")
-    require_greedy(llm, results["0"])
+    with few_programs(llm, rows):
+        while llm.engine.has_unfinished_requests():
+            advanced = llm.engine.step()
+            most = max(most, len(advanced))
+            results |= {result.request_id: result for result in advanced}
+        (results["photo"],) = answer(llm, [photo_prompt(llm, *bench.photos[-1])], 1)
+        if broken := sum(result.outputs[0].finish_reason != "length" for result in results.values()):
+            raise RuntimeError(f"{broken} of {len(results)} requests ended with an error.")
+        require_greedy(llm, results["0"])
 
     note = (
         f"of max_num_seqs={rows}, beside {sizes['kv_cache_tokens']} tokens and {sizes['num_snapshot_slots']} snapshots"

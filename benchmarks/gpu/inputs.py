@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hybridlm.scheduler.grouping import max_members
 
 from benchmarks.gpu import operations
 from benchmarks.gpu.bench import Bench, Heads
 from benchmarks.gpu.workload import Workload
+from hybridlm.scheduler.grouping import max_members
 from pallas_kernels.paged_attention import Group, QueryRun, build_query_table, build_shared_table
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.gpu.agreement import Disagreement
 from benchmarks.gpu.answers import require_greedy
 from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.decoding import Decoded, answer_tokens, distinct_prompts, time_decode
+from benchmarks.gpu.decoding import Decoded, answer_tokens, distinct_prompts, few_programs, time_decode
 from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.rows import Row
 from hybridlm import RequestOutput
@@ -30,12 +30,15 @@ def measure(bench: Bench, engines: Engines, setting: str) -> Iterator[Row]:
     max_tokens = answer_tokens(bench, engines.step_tokens, bench.batch, length)
 
     def run(settings: dict[str, Any]) -> Decoded:
-        return time_decode(bench, engines.plain, prompts, max_tokens, **settings)
+        with few_programs(engines.plain, bench.batch):
+            decoded = time_decode(bench, engines.plain, prompts, max_tokens, **settings)
+            if not settings["temperature"]:
+                require_greedy(engines.plain, decoded.results[-1])
+        return decoded
 
     greedy = run(SETTINGS[_GREEDY])
     greedy_ms = 1000 * greedy.seconds
     if setting == _GREEDY:
-        require_greedy(engines.plain, greedy.results[-1])
         note = f"with rows of only {greedy.context:.0f} tokens, so that the sampler's part is at its largest"
         yield Row(f"{name}, a whole step", greedy_ms, "ms", None, None, note, {"ms": greedy_ms}, lower_is_better=True)
         return

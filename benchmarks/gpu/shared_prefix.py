@@ -10,7 +10,7 @@ from benchmarks.gpu import inputs, operations
 from benchmarks.gpu.agreement import require_close
 from benchmarks.gpu.answers import require_greedy
 from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.decoding import Decoded, answer_tokens, time_decode
+from benchmarks.gpu.decoding import Decoded, answer_tokens, few_programs, time_decode
 from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.operations import Variant
 from benchmarks.gpu.rows import Row
@@ -42,7 +42,8 @@ def measure_steps(bench: Bench, engines: Engines) -> Iterator[Row]:
         require_greedy(llm, decoded.results[-1])
         return decoded
 
-    together, apart = (1000 * run(grouped=grouped).seconds for grouped in (True, False))
+    with few_programs(llm, rows):
+        together, apart = (1000 * run(grouped=grouped).seconds for grouped in (True, False))
     yield _row(f"{rows} rows on {shared} shared tokens, {engines.shape}, whole steps", together, apart, must_reach=3)
 
 

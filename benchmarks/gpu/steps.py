@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.gpu.answers import require_greedy
 from benchmarks.gpu.bandwidth import measure_bandwidth
 from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.decoding import answer_tokens, distinct_prompts, time_decode
+from benchmarks.gpu.decoding import answer_tokens, distinct_prompts, few_programs, time_decode
 from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.rows import Row
 from benchmarks.work import decode_bytes
@@ -17,8 +17,9 @@ from hybridlm.runner.sizing import pool_bytes
 def measure(bench: Bench, engines: Engines, batch: int) -> Iterator[Row]:
     bandwidth, length = measure_bandwidth(bench), engines.step_context
     max_tokens = answer_tokens(bench, engines.step_tokens, batch, length)
-    decoded = time_decode(bench, engines.plain, distinct_prompts(batch, length), max_tokens, temperature=0)
-    require_greedy(engines.plain, decoded.results[-1])
+    with few_programs(engines.plain, batch):
+        decoded = time_decode(bench, engines.plain, distinct_prompts(batch, length), max_tokens, temperature=0)
+        require_greedy(engines.plain, decoded.results[-1])
     moved = step_bytes(engines.shapes, batch, decoded.context)
     ms, least_ms = 1000 * decoded.seconds, 1000 * moved / bandwidth
     yield Row(
