@@ -63,7 +63,6 @@ def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Par
     add(Part("shared-prefix", "attention", _WHOLE), shared_prefix.measure_attention)
     for setting in sampling.SETTINGS:
         add(Part("sampling", setting, _WHOLE), sampling.measure, engines, setting)
-    add(Part("sharing", "", _WHOLE), sharing.measure, engines)
     for count, length in bench.scans:
         add(Part("scan", f"{count} x {length}", _SMALL), scan.measure, arguments.peer_python, count, length)
     add(Part("bandwidth", "of GDN decode", _SMALL), bandwidth.measure_decode)
@@ -76,6 +75,7 @@ def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Par
     add(Part("host-tier", "answers", _SMALL), host_tier.measure_load, engines)
     add(Part("checkpoints", "", _SMALL), checkpoints.measure)
     add(Part("tree", "", _SMALL), tree.measure)
+    add(Part("sharing", "", _WHOLE), sharing.measure, engines)
     add(Part("replay", "", _REPLAY), replay.measure, engines)
     add(Part("sizing-experts", "", _EXPERTS, long=True), defaults.measure_experts)
     for name, target in numeric_tests.split(arguments.tests).items():
