@@ -72,5 +72,7 @@ class StepContext(NamedTuple):
         if prefilled is None:
             return jnp.where(decoding, decoded, 0)
         # In place, which touches R rows. Padding `decoded` would write all T.
-        joined = prefilled.at[:count].set(jnp.where(decoding, decoded[:count], prefilled[:count]))
+        # Where R is T, `.at[:R].set` has an empty array of indices, on which XLA's partitioner crashes.
+        head = jnp.where(decoding, decoded[:count], prefilled[:count]).astype(prefilled.dtype)
+        joined = jax.lax.dynamic_update_slice_in_dim(prefilled, head, 0, axis=0)
         return jnp.where(self.live[:, None, None], joined, 0)
