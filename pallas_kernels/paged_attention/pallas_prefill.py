@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.paged_attention.pallas_softmax import Keys, attend, resume
+from pallas_kernels.paged_attention.pallas_softmax import Keys, attend
 from pallas_kernels.paged_attention.shared import Prefix
 from pallas_kernels.paged_attention.table import TILE, Pages, QueryTable
 from pallas_kernels.tiles import AttentionPrefillTiles, choose
@@ -16,6 +16,7 @@ from pallas_kernels.triton import Ref
 
 # Programs beyond one per full tile, for the partly filled tiles that end the runs.
 _SPARE_PROGRAMS = 32
+_PREFIX_COLUMNS = 32
 
 
 def prefill(
@@ -35,7 +36,7 @@ def prefill(
     tiles = tiles or choose(AttentionPrefillTiles, "paged_attention_prefill", q.dtype)
     query_block = min(tiles.query_block, pl.next_power_of_2(pairs))
     (out,) = triton.launch(
-        partial(_prefill, scale=scale, query_block=query_block, key_block=tiles.key_block),
+        partial(_prefill, scale=scale, query_block=query_block, key_block=tiles.key_block, interpret=interpret),
         name="paged_attention_prefill",
         grid=(pl.cdiv(pairs, query_block), key_heads, min(len(table.start), tokens // TILE + _SPARE_PROGRAMS)),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
@@ -47,7 +48,16 @@ def prefill(
 
 
 def _prefill(
-    table: Ref, q_ref: Ref, pages: Ref, prefix: Ref, out_ref: Ref, *, scale: float, query_block: int, key_block: int
+    table: Ref,
+    q_ref: Ref,
+    pages: Ref,
+    prefix: Ref,
+    out_ref: Ref,
+    *,
+    scale: float,
+    query_block: int,
+    key_block: int,
+    interpret: bool,
 ) -> None:
     """One key head and one block of the (token, head in the group) pairs of some tiles.
 
@@ -67,13 +77,26 @@ def _prefill(
             tokens, heads, live = start + offsets, key_head * group + lax.rem(pairs, group), offsets < length
             index = triton.vectors(q_ref, tokens, heads)
             stop = position + jnp.minimum(length, triton.ceil_div(first_pair + query_block, group))
-            out, _ = attend(
+            first = 0 if prefix is None else prefix.length[start]
+            out, log_total = attend(
                 triton.load(q_ref, index, live[:, None]),
-                Keys(pages, row, key_head, 0 if prefix is None else prefix.length[start], stop, key_block),
+                Keys(pages, row, key_head, first, stop, key_block),
                 scale,
                 last_visible=jnp.minimum(position + offsets, stop - 1),
-                state=resume(prefix, tokens, heads, live, q_ref.shape[2]),
             )
-            triton.store(out_ref, index, out, live[:, None])
+            if prefix is None:
+                triton.store(out_ref, index, out, live[:, None])
+                return
+            lead = log_total - triton.load(prefix.log_total, (tokens, heads), live & (first > 0))
+            triton.store(out_ref, index, out * jnp.where(first > 0, jax.nn.sigmoid(lead), 1)[:, None], live[:, None])
+
+            @pl.when(first > 0)
+            def _() -> None:
+                """In narrow parts, and through memory, as the registers have no room for a second output."""
+                triton.barrier(interpret=interpret)
+                for column in range(0, q_ref.shape[2], _PREFIX_COLUMNS):
+                    part = (*index[:2], column + jnp.arange(_PREFIX_COLUMNS)[None, :])
+                    own, before = (triton.load(ref, part, live[:, None]) for ref in (out_ref, prefix.out))
+                    triton.store(out_ref, part, own + jax.nn.sigmoid(-lead)[:, None] * before, live[:, None])
 
     triton.for_each_item(table.num_tiles[0], attend_tile, axis=2)

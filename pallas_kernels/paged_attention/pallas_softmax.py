@@ -40,9 +40,9 @@ class Keys(NamedTuple):
 
 
 def attend(
-    q: jax.Array, keys: Keys, scale: float, *, last_visible: jax.Array | None = None, state: State | None = None
+    q: jax.Array, keys: Keys, scale: float, *, last_visible: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Attend from queries [N, D] to `keys`, going on from `state`.
+    """Attend from queries [N, D] to `keys`.
 
     With `last_visible` [N], which lies within the range, a query sees no position beyond its own entry.
     Returns the output [N, D] and the log of the softmax's denominator [N], both float32.
@@ -62,7 +62,7 @@ def attend(
         return new_peak, rescale * total + weights.sum(axis=1), weighted
 
     # Every query sees the first position, so its peak is finite from the first block on.
-    peak, total, weighted = lax.fori_loop(0, keys.num_blocks, step, state or _empty(*q.shape))
+    peak, total, weighted = lax.fori_loop(0, keys.num_blocks, step, _empty(*q.shape))
     return weighted / total[:, None], peak + jnp.log(total)
 
 
@@ -93,16 +93,6 @@ def attend_in_float16(q: jax.Array, keys: Keys, scale: float) -> tuple[jax.Array
     exponent, total, weighted = lax.fori_loop(0, keys.num_blocks, step, _empty(*q.shape, dtype=jnp.float16))
     out = weighted * (1 / total)[:, None].astype(jnp.float16)  # widened first, it would not fit either
     return out.astype(jnp.float32), exponent * math.log(2) + jnp.log(total)
-
-
-def resume(prefix: Ref | None, queries: jax.Array, heads: jax.Array, live: jax.Array, size: int) -> State:
-    """The state of N pairs of a query and a head after their prefixes. Each argument of those is [N]."""
-    if prefix is None:
-        return _empty(len(queries), size)
-    live &= triton.load(prefix.length, (queries,), live) > 0
-    peak = jnp.where(live, triton.load(prefix.log_total, (queries, heads), live), -jnp.inf)
-    weighted = triton.load(prefix.out, triton.vectors(prefix.out, queries, heads), live[:, None])
-    return peak, jnp.ones_like(peak), weighted
 
 
 def _empty(count: int, size: int, *, dtype: jax.typing.DTypeLike = jnp.float32) -> State:

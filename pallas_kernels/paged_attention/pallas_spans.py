@@ -8,7 +8,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.paged_attention.pallas_softmax import resume
 from pallas_kernels.paged_attention.shared import Prefix
 from pallas_kernels.triton import Ref
 
@@ -104,12 +103,15 @@ def _merge(
             new_peak = jnp.maximum(peak, log_totals.max())
             weights, rescale = jnp.exp(log_totals - new_peak), jnp.exp(peak - new_peak)
             added = (weights[:, None] * triton.load(outs_ref, index, live[:, None])).sum(axis=0)
-            return new_peak, rescale * total + weights.sum(), rescale[:, None] * weighted + added
+            return new_peak, rescale * total + weights.sum(), rescale * weighted + added
 
-        one = jnp.zeros(1, jnp.int32)
-        initial = resume(prefix, query + one, head + one, one == 0, out_ref.shape[2])
+        initial = jnp.float32(-jnp.inf), jnp.float32(1), jnp.zeros(out_ref.shape[2], jnp.float32)
+        if prefix is not None:
+            shares = prefix.length[query] > 0
+            out = triton.load(prefix.out, (query, head), jnp.broadcast_to(shares, out_ref.shape[2:]))
+            initial = jnp.where(shares, prefix.log_total[query, head], -jnp.inf), initial[1], out
         peak, total, weighted = lax.fori_loop(0, triton.ceil_div(count, _MERGE_BLOCK), add_block, initial)
-        out_ref[pl.ds(query, 1), head, :] = (weighted / total[:, None]).astype(out_ref.dtype)
-        log_total_ref[pl.ds(query, 1), head] = peak + jnp.log(total)
+        out_ref[query, head, :] = (weighted / total).astype(out_ref.dtype)
+        log_total_ref[query, head] = peak + jnp.log(total)
 
     triton.for_each_item(num_queries_ref[0], merge_query, axis=1)
