@@ -1,6 +1,6 @@
 """All the cases for one model. A new kernel needs a case, and a test fails until it has one."""
 
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,14 @@ def all_cases(shapes: Shapes) -> list[Case]:
 
 def _sampling(shapes: Shapes) -> Case:
     kernels = tuple(f"sampling_{stage}" for stage in ("summarize", "edit", "cutoff", "draw", "rank"))
-    run = partial(sampling.sample, num_ranked=shapes.num_ranked)
-    return Case(kernels, run, sampling.example(shapes.vocab_size), "float32")
+    logits, known_settings, tables = sampling.example(shapes.vocab_size)
+
+    def run(logits: jax.Array, settings: Any, tables: Any, *, backend: Backend) -> Any:
+        # Given constants, XLA does not compile the branches that these rows do not take.
+        settings = known_settings if backend == "xla" else settings
+        return sampling.sample(logits, settings, tables, num_ranked=shapes.num_ranked, backend=backend)
+
+    return Case(kernels, run, (logits, known_settings, tables), "float32")
 
 
 def _grouped_product(stack: tuple[int, ...], draws: Draws) -> Case:
