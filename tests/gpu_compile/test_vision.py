@@ -22,6 +22,7 @@ def test_the_kernel_stays_in_registers(cases):
         assert spill_bytes <= MAX_SPILL_BYTES[case[0]], case
 
 
+@pytest.mark.slow
 def test_a_block_holds_no_scores_and_has_no_loop_over_pairs_of_chunks():
     patches, width = 4 * 2048, 768
     report = run_in_subprocess(vision_jobs.compile_block, "h100", "0.8B", patches // 4, "pallas")
