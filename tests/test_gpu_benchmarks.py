@@ -20,6 +20,7 @@ from benchmarks.gpu import (
     models,
     sampling,
     scan,
+    shared_prefix,
     steps,
     tune,
     workload,
@@ -45,6 +46,7 @@ from pallas_kernels import tiles
 from pallas_kernels.recurrent import pallas_decode
 from pallas_kernels.tiles import DecodeTiles
 from tests.engine.support import released_shapes
+from tests.grid import grid
 
 XLA = {"kernel_backend": "xla"}
 
@@ -98,6 +100,7 @@ def fake_peer(folder, program):
     return str(path)
 
 
+@pytest.mark.slow
 def test_the_command_starts_a_default_engine_and_saves_its_rows(tmp_path, capfd):
     path = tmp_path / "new" / "report.json"
     check.main(["--toy", "--measures", "start", "background", "--tests", "--json", str(path)])
@@ -180,6 +183,7 @@ def test_the_kernels_rows(measure, tmp_path):
     assert memory.value == share_of_bandwidth(memory)
 
 
+@pytest.mark.slow
 def test_the_experts_rows(measure):
     decode, prefill = measure("experts")
     # Two experts and the shared one, the router, and the shared one's gate.
@@ -200,7 +204,7 @@ def test_the_whole_models_rows(measure):
     assert [row.value for row in others] == [pytest.approx(100 * ratio(row, "ms", "greedy_ms") - 100) for row in others]
 
 
-def test_the_shared_prefix_rows_differ_only_in_their_groups(measure, engines, monkeypatch):
+def test_the_shared_prefix_rows_differ_only_in_their_groups(engines, monkeypatch):
     runner, groups = engines.plain._core.runner, []
     dispatch = runner.dispatch
 
@@ -210,9 +214,9 @@ def test_the_shared_prefix_rows_differ_only_in_their_groups(measure, engines, mo
         return dispatch(plan, *rest)
 
     monkeypatch.setattr(runner, "dispatch", record)
-    whole, attention = measure("shared-prefix")
+    (whole,) = shared_prefix.measure_steps(TOY, engines)
     assert [each for each, _ in groupby(groups)] == [[(4, 0, 128)], []]
-    assert targets([whole, attention]) == [(3, None), (None, None)]
+    assert whole.must_reach == 3
     assert whole.value == pytest.approx(ratio(whole, "ungrouped_ms", "grouped_ms"))
 
 
@@ -223,11 +227,25 @@ def test_the_bytes_of_a_step_of_the_4b():
 
 
 def test_the_short_models_rows(measure):
-    (agreement,), (photo,), (*copies, load) = measure("agreement"), measure("vision"), measure("host-tier")
-    assert agreement.value < agreement.must_reach and photo.details["tokens"] == 3 + 2 * 3
+    (agreement,), (*copies, load) = measure("agreement"), measure("host-tier")
+    assert agreement.value < agreement.must_reach
     assert [row.measure for row in copies] == ["Copies to pinned host memory", "Copies from pinned host memory"]
     assert load.details["host_hit_tokens"] >= 94
-    assert [(row.value, row.must_reach) for row in measure("sizing")] == [(4, 4)]
+
+
+@pytest.mark.slow
+def test_the_rows_with_a_photo(measure):
+    (photo,), (sizing,) = measure("vision"), measure("sizing")
+    assert (photo.details["tokens"], sizing.value, sizing.must_reach) == (3 + 2 * 3, 4, 4)
+
+
+def test_the_rows_of_a_start(measure, engines, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu.engines.open_default", lambda *_: engines.short)
+    compiled = engines.short.stats().compilations
+    (seconds, programs), (longest,) = measure("start"), measure("background")
+    assert (seconds.details["kv_cache_tokens"], programs.value) == (128, compiled)
+    assert [programs._replace(value=count).verdict() for count in (12, 13)] == ["reached", "MISSED"]
+    assert longest.value > longest.details["median_ms"]
 
 
 def test_without_a_gpu_they_stop(tmp_path):
@@ -251,7 +269,7 @@ def test_a_wrong_kernel_is_not_timed(measure, monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("replay", 2), ("sharing", 2), ("agreement", 2), ("vision", 2), ("host-tier", 3)]
+    ("name", "call"), grid([("replay", 2), ("sharing", 2), ("agreement", 2), ("host-tier", 3)], [("vision", 2)])
 )
 def test_a_wrong_engine_is_not_timed(measure, monkeypatch, name, call):
     generate, calls = LLM.generate, []
