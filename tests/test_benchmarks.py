@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from benchmarks import buckets, common, decode, fan_out, host, load, prefill, roofline, scaling, startup
+from benchmarks import buckets, common, decode, fan_out, host, load, prefill, roofline, scaling, shared_prefix, startup
 from benchmarks.peers.peer import Group
 from benchmarks.race import Referee
 from benchmarks.shapes import write_config
@@ -114,6 +114,14 @@ def test_an_engine_whose_answers_drift_gets_no_report(run, tmp_path, monkeypatch
     with pytest.raises(SystemExit, match="disagree"):
         run(benchmark, *FLAGS[benchmark], *flags)
     assert not (tmp_path / "out.json").exists()
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_shared_prefix_times_one_step_and_only_the_suffixes(run):
+    model = "--load-format=dummy", f"--hf-overrides={json.dumps(ONE_LAYER)}"
+    figures = run(shared_prefix, "--rows=4", "--prefix-tokens=100", "--steps=2", "--max-num-batched-tokens=64", *model)
+    assert list(figures["decode step"].values()) == about([STEP_MS] * 3)
+    assert list(figures["suffixes of 8 tokens"].values()) == about([STEP_MS + 4 * 8 * TOKEN_MS] * 3)
 
 
 def test_fan_out_times_whole_cold_runs(run):
