@@ -121,7 +121,8 @@ def test_shared_prefix_times_one_step_and_only_the_suffixes(run):
     model = "--load-format=dummy", f"--hf-overrides={json.dumps(ONE_LAYER)}"
     figures = run(shared_prefix, "--rows=4", "--prefix-tokens=100", "--steps=2", "--max-num-batched-tokens=64", *model)
     assert list(figures["decode step"].values()) == about([STEP_MS] * 3)
-    assert list(figures["suffixes of 8 tokens"].values()) == about([STEP_MS + 4 * 8 * TOKEN_MS] * 3)
+    # With no recurrent layer, the first token of each suffix is a hit too.
+    assert list(figures["suffixes of 8 tokens"].values()) == about([STEP_MS + 4 * 7 * TOKEN_MS] * 3)
 
 
 def test_fan_out_times_whole_cold_runs(run):
