@@ -15,8 +15,8 @@ from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.tiles import AttentionSharedTiles, choose
 from pallas_kernels.triton import Ref
 
-_MAX_PAIRS = 256
-_FEW_PAIRS = 64  # their products take less time than reading the keys does
+_BLOCK_PAIRS = 128  # their products take less time than reading the keys does
+_MAX_PAIRS = 2 * _BLOCK_PAIRS
 _MAX_FLOAT32_OUTPUTS = 2**15  # half of a multiprocessor's registers
 
 
@@ -35,7 +35,9 @@ def attend_shared(
     key_heads = pages.keys.shape[1]
     tile_size, target = min(tokens, SHARED_TILE), pl.cdiv(tiles.programs, key_heads)
     pairs = tile_size * heads // key_heads
-    block = max(triton.MIN_DOT_SIZE, min(tiles.query_block * 256 // size, _MAX_PAIRS, pl.next_power_of_2(pairs)))
+    most = min(tiles.query_block * 256 // size, _MAX_PAIRS if q.dtype == jnp.bfloat16 else _BLOCK_PAIRS)
+    widest = min(most, max(pl.next_power_of_2(pairs), triton.MIN_DOT_SIZE))
+    block = min(widest, _BLOCK_PAIRS)
 
     spans, splits = pallas_spans.cut(jnp.asarray(table.first), jnp.asarray(table.stop), target)
     # A member has a result for each span of its tile. Those of one query lie together, which is how they are merged.
@@ -48,7 +50,7 @@ def attend_shared(
     num_results = tile_size * target + len(table.query)
 
     outs, log_totals = triton.launch(
-        partial(_attend_span, scale=scale, block=block, key_block=tiles.key_block),
+        partial(_attend_span, scale=scale, block=block, doubles=widest > block, key_block=tiles.key_block),
         name="paged_attention_shared",
         grid=(pl.cdiv(pairs, block), key_heads, len(spans.owner)),
         outputs=(
@@ -74,36 +76,39 @@ def _attend_span(
     *,
     scale: float,
     block: int,
+    doubles: bool,
     key_block: int,
 ) -> None:
     """One span of one key head, for one block of its tile's pairs of a member and a head.
 
-    Writes outs [results, H, D] and log_totals [results, H]. A loop over spans would cost the widest block registers
-    that it does not have.
+    With `doubles`, the first of every two programs takes both their blocks if it can, and the second then does nothing.
+    Writes outs [results, H, D] and log_totals [results, H]. A loop over spans would cost registers that are not there.
     """
-    key_head, span = pl.program_id(1), pl.program_id(2)
+    index, key_head, span = pl.program_id(0), pl.program_id(1), pl.program_id(2)
     size, group = q_ref.shape[2], q_ref.shape[1] // pages.keys.shape[1]
     tile, first, stop = spans.owner[span], spans.first[span], spans.stop[span]
-    first_pair = table.start[tile] * group + pl.program_id(0) * block
-    stop_pair = jnp.minimum((table.start[tile] + table.count[tile]) * group, first_pair + block)
-    num_pairs = jnp.where(first < stop, jnp.maximum(stop_pair - first_pair, 0), 0)
+    first_pair, stop_pair = table.start[tile] * group + index * block, (table.start[tile] + table.count[tile]) * group
 
-    def attend_pairs(offset: jax.Array | int, count: int, *, in_float16: bool) -> None:
-        pairs = first_pair + offset + jnp.arange(count)
+    def attend_pairs(count: int) -> None:
+        pairs = first_pair + jnp.arange(count)
         members, heads, live = lax.div(pairs, group), key_head * group + lax.rem(pairs, group), pairs < stop_pair
         queries = triton.load(table.query, (members,), live)
         q = triton.load(q_ref, triton.vectors(q_ref, queries, heads), live[:, None])
-        keys = Keys(pages, table.row[tile], key_head, first, stop, key_block)
-        out, log_total = attend_in_float16(q, keys, scale) if in_float16 else attend(q, keys, scale)
         # The interpreter writes a masked element back, so it must not have the address of a live one.
+        unused = outs_ref.shape[0]
         results = jnp.where(live, triton.load(first_results_ref, (members,), live) + spans.split[span], unused)
+        keys = Keys(pages, table.row[tile], key_head, first, stop, key_block)
+        out, log_total = (attend_in_float16 if count * size > _MAX_FLOAT32_OUTPUTS else attend)(q, keys, scale)
+        live = results < unused
         triton.store(outs_ref, triton.vectors(outs_ref, results, heads), out, live[:, None])
         triton.store(log_totals_ref, (results, heads), log_total, live)
 
-    few, unused = min(block, _FEW_PAIRS), outs_ref.shape[0]
-    if block > few:
-        in_float16 = block * size > _MAX_FLOAT32_OUTPUTS and q_ref.dtype == jnp.bfloat16
-        at_once = (num_pairs > few) & (stop - first <= MAX_FLOAT16_KEYS) if in_float16 else num_pairs > few
-        pl.when(at_once)(partial(attend_pairs, 0, block, in_float16=in_float16))
-        num_pairs = jnp.where(at_once, 0, num_pairs)
-    lax.fori_loop(0, triton.ceil_div(num_pairs, few), lambda n, _: attend_pairs(n * few, few, in_float16=False), None)
+    has_work = (first < stop) & (first_pair < stop_pair)
+    if doubles:
+        is_first = lax.rem(index, 2) == 0
+        together = ~is_first | (first_pair + block < stop_pair)
+        if 2 * block * size > _MAX_FLOAT32_OUTPUTS:
+            together &= stop - first <= MAX_FLOAT16_KEYS
+        pl.when(has_work & together & is_first)(partial(attend_pairs, 2 * block))
+        has_work &= ~together
+    pl.when(has_work)(partial(attend_pairs, block))

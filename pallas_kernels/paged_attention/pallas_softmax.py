@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import triton
 from pallas_kernels.triton import Ref, dot
 
-MAX_FLOAT16_KEYS = 4096
+MAX_FLOAT16_KEYS = 1152
 
 type State = tuple[jax.Array, jax.Array, jax.Array]
 """For N queries: the highest score [N], and relative to it the sum of the weights [N] and of the weighted values."""
@@ -69,9 +69,10 @@ def attend(
 def attend_in_float16(q: jax.Array, keys: Keys, scale: float) -> tuple[jax.Array, jax.Array]:
     """As `attend`, for so many bfloat16 queries that float32 outputs would fill all registers of a multiprocessor.
 
-    It sums the weighted values in float16, which has three bits more than the bfloat16 result and so lasts for
-    MAX_FLOAT16_KEYS. Powers of two, which add no rounding, keep the sum of the weights just under 1. So the sum cannot
-    outgrow the values, and only a value beyond 65,504 gives an output that is not finite.
+    It sums the weighted values in float16, which has three bits more than the bfloat16 result. After a key that takes
+    nearly all the weight, each later product can be lost to rounding, which MAX_FLOAT16_KEYS holds to about 1% in all.
+    Powers of two, which add no rounding, keep the sum of the weights just under 1. So the sum cannot outgrow the
+    values, and only a value beyond 65,504 gives an output that is not finite.
     """
 
     def step(block: jax.Array, state: State) -> State:

@@ -93,7 +93,7 @@ def _rank(
             return (orders < order) | ((orders == order) & (tokens > token))
 
         token = jnp.where((orders == order) & after(previous_order, previous_token), tokens, last_token).min()
-        top_logits_ref[row, index], top_tokens_ref[row, index] = from_order(order), token
+        top_logits_ref[row, index], top_tokens_ref[row, index] = from_order(order), jnp.minimum(token, last_token)
         return jnp.where(blocks == block, jnp.where(after(order, token), orders, LOWEST).max(), maxima), order, token
 
     count = jnp.minimum(counts_ref[row], top_tokens_ref.shape[1])

@@ -1,6 +1,7 @@
 """Attention to shared positions gives what each query gets alone, and reads those positions once."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import jax
@@ -14,16 +15,18 @@ from pallas_kernels.paged_attention import (
     QueryRun,
     build_query_table,
     build_shared_table,
+    pallas_shared,
     pallas_spans,
     reference,
     xla,
 )
 from pallas_kernels.paged_attention.pallas_softmax import MAX_FLOAT16_KEYS
+from pallas_kernels.paged_attention.table import Pages
 from tests.grid import grid
 from tests.kernels.accuracy import assert_close
 
 
-def make_inputs(runs, groups, tokens, shape, dtype, *, value_offset=0.0):
+def make_inputs(runs, groups, tokens, shape, dtype):
     """Each run has a row of its own, with the pages of its groups. Whatever no run needs is NaN."""
     heads, key_heads, size = shape
     rng = np.random.default_rng(0)
@@ -41,7 +44,7 @@ def make_inputs(runs, groups, tokens, shape, dtype, *, value_offset=0.0):
     q = np.full((tokens, heads, size), np.nan, np.float32)
     for run in runs:
         q[run.start : run.start + run.length] = 2 * rng.normal(size=(run.length, heads, size))
-    return *(x.astype(jnp.dtype(dtype)) for x in (q, keys, values + value_offset)), table
+    return *(x.astype(jnp.dtype(dtype)) for x in (q, keys, values)), table
 
 
 def attend(inputs, runs, groups, backend, *, decodes):
@@ -135,18 +138,29 @@ def test_64_rows_read_their_prefix_once_with_the_tiles_of_an_h100(length, backen
     assert_close(found[:4], expected(inputs, runs[:4]), "bfloat16")
 
 
-@pytest.mark.parametrize(
-    ("length", "value_offset"),
-    grid(quick=[(MAX_FLOAT16_KEYS, 3.0)], full=[(MAX_FLOAT16_KEYS, 0.0), (8 * MAX_FLOAT16_KEYS, 3.0)]),
-)
-def test_a_wide_group_keeps_its_precision_over_one_long_span(length, value_offset, backend):
-    runs = [QueryRun(row, 1, row, length) for row in range(33)]
-    groups = [Group(range(33), 0, 0, length)]
-    inputs = make_inputs(runs, groups, 33, (4, 1, 256), "bfloat16", value_offset=value_offset)
-    one_span = tiles.AttentionSharedTiles(programs=1, query_block=256, key_block=32, warps=8, stages=2)
-    with mock.patch.object(paged_attention.pallas_shared, "choose", lambda *_: one_span):
-        found = attend(inputs, runs, groups, backend, decodes=33)
-    assert_close(found[::16], expected(inputs, runs[::16]), "bfloat16")
+@pytest.mark.parametrize(("length", "limit"), [(MAX_FLOAT16_KEYS, 0.012), (MAX_FLOAT16_KEYS + 64, 2**-8)])
+def test_the_error_after_a_dominant_key_is_bounded_in_float16_and_a_longer_span_takes_float32(length, limit):
+    """The worst input found: the first key has 98.5% of the weight, and the values have a large common mean.
+
+    An H100 rounds the sum after every 16 keys, and so does the interpreter with blocks of that size.
+    """
+    rng, tokens = np.random.default_rng(0), 33
+    q, keys = rng.normal(size=(tokens, 4, 256)), rng.normal(size=(length, 1, 256))
+    values = rng.normal(size=keys.shape) + 3 * rng.normal(size=256)
+    q[:, :, 0], keys[:, :, 0], keys[0] = 16, 0, 0
+    keys[0, 0, 0] = np.log(length * np.exp(0.5) * 0.985 / 0.015)
+    q, *pages = *(x.astype(jnp.bfloat16) for x in (q, keys, values)), np.arange(length, dtype=np.int32)[None]
+    table = build_shared_table(
+        [Group(range(tokens), 0, 0, length)], num_tokens=tokens, max_groups=1, max_members=tokens
+    )
+    one_span = tiles.AttentionSharedTiles(programs=1, query_block=256, key_block=16, warps=8, stages=2)
+    interpret = jax.default_backend() != "gpu"
+    run = jax.jit(partial(pallas_shared.attend_shared, scale=1 / 16, interpret=interpret, tiles=one_span))
+    exact = reference.decode(q, *pages, np.zeros(tokens, int), np.full(tokens, length))
+    errors = np.linalg.norm(np.asarray(run(q, Pages(*pages), table).out) - exact, axis=2) / np.linalg.norm(
+        exact, axis=2
+    )
+    assert errors.mean() <= limit and errors.max() <= 1.5 * limit
 
 
 def test_spans_cover_their_ranges_and_a_long_row_is_split_in_any_batch():
