@@ -72,5 +72,5 @@ def start(options: Options, *, allow_image_paths: bool = True) -> Engine:
         model, group, limits, backend, max_logprobs=options.max_logprobs, on_gpu=device.is_gpu, vision=vision
     )
     if not options.enforce_eager:
-        runner.warm_up(in_background=options.compile_in_background)
+        runner.warm_up(in_background=options.compile_in_background and limits.room_to_compile)
     return Engine(runner, limits, factory, CacheSaver(model, tower, caching=options.enable_prefix_caching))

@@ -34,7 +34,7 @@ class JoinedLinear(Linear):
 
 
 def project_each(x: jax.Array, *layers: Linear, backend: Backend) -> list[jax.Array]:
-    """On a GPU, XLA joins the products of one input into one, over their weights laid end to end.
+    """Unless its `dot-merger` pass is off, as in the engine, XLA joins the products of one input into one on a GPU.
 
     A kernel takes whole arrays, so its part of that result would have to be copied out. The barriers give each product
     an input of its own, in the same memory.

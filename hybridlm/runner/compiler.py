@@ -125,12 +125,13 @@ class Compiler:
 def _short_turns() -> Iterator[None]:
     """A step gives up the interpreter lock many times. By default a thread that traces would keep it for 5 ms each."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    if before > _SWITCH_SECONDS:  # else it is the user's choice, or another engine's thread will restore it
+        sys.setswitchinterval(_SWITCH_SECONDS)
     during = sys.getswitchinterval()
     try:
         yield
     finally:
-        if sys.getswitchinterval() == during:  # else someone has set it since
+        if before != during == sys.getswitchinterval():  # else someone has set it since
             sys.setswitchinterval(before)
 
 

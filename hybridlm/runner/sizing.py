@@ -3,8 +3,10 @@
 All bytes are one device's, except the host tier's.
 """
 
+import contextlib
 import logging
 import math
+from dataclasses import replace
 
 import psutil
 
@@ -35,6 +37,8 @@ _FEW_GPU_ROWS = 32
 """A GPU's decode step costs little more for this many rows than for one, so fewer waste the card."""
 _FEWEST_SNAPSHOTS = 4
 """What stays when snapshots give way to running sequences."""
+_PAGES_KEPT = 0.85
+"""Room to compile in the background is not worth more of the pages than the rest."""
 _PINNED_MARGIN = 17 / 16
 """Pinned memory also has gaps between blocks, and carries every other copy to and from the device."""
 _EMBEDDED_STEPS = 4
@@ -43,6 +47,43 @@ _WITHOUT_TOWER = "limit_mm_per_prompt={'image': 0}"
 
 
 def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision | None = None) -> Limits:
+    limits = _fit(options, model, device, vision)
+    if device.is_gpu and options.compile_in_background and not options.enforce_eager:
+        limits = _with_room_to_compile(limits, options, model, device, vision)
+    if options.max_model_len and limits.max_model_len < options.max_model_len:
+        logger.warning(
+            "max_model_len is lowered from %d to kv_cache_tokens, %d.", options.max_model_len, limits.kv_cache_tokens
+        )
+    if limits.max_num_seqs < _wanted_rows(options, device, limits.max_num_batched_tokens):
+        _warn_of_few_rows(limits)
+    _check_host(limits.host)
+    logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
+    return limits
+
+
+def _with_room_to_compile(
+    limits: Limits, options: Options, model: Decoder, device: Device, vision: Vision | None
+) -> Limits:
+    """XLA times a product on operands of its own while it compiles. The largest are the head's, with the logits.
+
+    Before the first step they find room in the idle workspaces. Beside running steps they need memory of their own.
+    """
+    head = model.config.hidden_size * model.dtype.itemsize + 4 * limits.max_num_seqs
+    reserve = head * model.config.vocab_size // options.tensor_parallel_size
+    with contextlib.suppress(ValueError):
+        smaller = _fit(options, model, device._replace(free_bytes=device.free_bytes - reserve), vision)
+        if smaller.kv_cache_tokens >= _PAGES_KEPT * limits.kv_cache_tokens:
+            return smaller
+    logger.warning(
+        "Every program is compiled before the first answer, as %s cannot spare the %.1f GiB that compiling in the "
+        "background needs.",
+        device.name,
+        reserve / _GIB,
+    )
+    return replace(limits, room_to_compile=False)
+
+
+def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None) -> Limits:
     config, devices = model.config, options.tensor_parallel_size
     if options.max_model_len and options.max_model_len > config.max_positions:
         raise ValueError(
@@ -87,27 +128,30 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
         share = budget if pages else int(budget * _SNAPSHOT_SHARE)
         snapshots = _clamp(share // slot_bytes, 1, most_prefixes)
         budget -= snapshots * slot_bytes
-    wanted_rows = min(_FEW_GPU_ROWS, batched_tokens) if device.is_gpu and options.max_num_seqs is None else 0
-    if rows < wanted_rows and budget > 0:
+    # A budget that is spent still leaves room for one request.
+    fewest = options.max_model_len or min(longest, 2048)
+    lacking = max((0 if pages or options.max_model_len else fewest * (page_bytes + embedding_bytes)) - budget, 0)
+    wanted_rows = _wanted_rows(options, device, batched_tokens)
+    if rows < wanted_rows or (lacking and device.is_gpu):
         # A roomy card keeps two margins that this one cannot afford. The sampler had workspace for rows that did not
         # fit. And the tower and a step run in turn, so they can share theirs, but for the residual stream.
         sampler_bytes = workspace_bytes(config, 0, 1)
         step_bytes = workspace_bytes(config, batched_tokens, 0, devices) - 4 * batched_tokens * config.hidden_size
         margins = (most_rows - rows) * sampler_bytes + min(tower_bytes, step_bytes)
         yielding = max(snapshots - _FEWEST_SNAPSHOTS, 0) if options.num_snapshot_slots is None else 0
-        more = min((margins + yielding * slot_bytes) // (row_bytes + sampler_bytes), min(wanted_rows, most_rows) - rows)
-        snapshots -= max(math.ceil((more * (row_bytes + sampler_bytes) - margins) / slot_bytes), 0)
+        affordable = (margins - lacking + yielding * slot_bytes) // (row_bytes + sampler_bytes)
+        more = _clamp(affordable, 0, min(wanted_rows, most_rows) - rows)
+        snapshots -= _clamp(
+            math.ceil((more * (row_bytes + sampler_bytes) + lacking - margins) / slot_bytes), 0, yielding
+        )
         rows += more
         spare += margins - more * sampler_bytes
     if pages is None:
-        # A small model would never fill its share. A budget that is spent still leaves room for one request.
-        fewest = options.max_model_len or min(longest, 2048)
+        # A small model would never fill its share.
         other_embeddings = (most_embeddings - given_embeddings) * embedding_bytes
         affordable = max(budget // (page_bytes + embedding_bytes), (budget - other_embeddings) // page_bytes)
         prefixes = most_prefixes if config.stateless and options.enable_prefix_caching else snapshots
         pages = _clamp((options.max_model_len or 0) + affordable, fewest, (rows + prefixes) * longest)
-    if options.max_model_len and pages < longest:
-        logger.warning("max_model_len is lowered from %d to kv_cache_tokens, %d.", longest, pages)
 
     limits = Limits(
         max_model_len=min(longest, pages),
@@ -118,9 +162,7 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
         reserves_boundaries=reserves,
         snapshot_interval=options.mamba_state_cache_interval if takes_snapshots else 0,
         ring_length=ring_length,
-        host=_checked(
-            HostBudget(options.host_cache_bytes, devices * page_bytes, devices * slot_bytes * (not config.stateless))
-        ),
+        host=HostBudget(options.host_cache_bytes, devices * page_bytes, devices * slot_bytes * (not config.stateless)),
         embedding_rows=min(pages, most_embeddings),
         stateless=config.stateless,
     )
@@ -134,17 +176,18 @@ def fit_limits(options: Options, model: Decoder, device: Device, vision: Vision 
             + (f" Images take less with a lower max_pixels, and nothing with {_WITHOUT_TOWER}." if vision else "")
             + _held_by_others(options, device)
         )
-    if rows < wanted_rows:
-        _warn_of_few_rows(limits)
-    logger.info("Running on %s in %s with %s.", device.name, model.dtype, limits)
     return limits
+
+
+def _wanted_rows(options: Options, device: Device, batched_tokens: int) -> int:
+    return min(_FEW_GPU_ROWS, batched_tokens) if device.is_gpu and options.max_num_seqs is None else 0
 
 
 def _bytes_beside_weights(options: Options, model: Decoder, device: Device, vision: Vision | None) -> int:
     usable = device.free_bytes
     weight_bytes = weight_bytes_per_device(model, options.tensor_parallel_size) + size_in_bytes(vision and vision.tower)
     if device.is_gpu and options.gpu_share is not None:
-        usable = min(max(usable - _autotuning_bytes(options, model), 0), int(options.gpu_share * device.total_bytes))
+        usable = min(usable, int(options.gpu_share * device.total_bytes))
     if weight_bytes >= usable:
         remedies = [
             "Choose a smaller model",
@@ -176,12 +219,6 @@ def _warn_of_few_rows(limits: Limits) -> None:
     logger.warning(
         "Memory allows only %d sequences at once. More fit with %s.", limits.max_num_seqs, ", or ".join(remedies)
     )
-
-
-def _autotuning_bytes(options: Options, model: Decoder) -> int:
-    """XLA times a product on operands of its own while it compiles. The largest are the head's, with the logits."""
-    head = model.config.hidden_size * model.dtype.itemsize + 4 * (options.max_num_seqs or 256)
-    return head * model.config.vocab_size // options.tensor_parallel_size
 
 
 def _held_by_others(options: Options, device: Device) -> str:
@@ -228,12 +265,11 @@ def _check_pinned(host_bytes: int, devices: int) -> None:
         )
 
 
-def _checked(host: HostBudget) -> HostBudget:
+def _check_host(host: HostBudget) -> None:
     if host.capacity > (total := psutil.virtual_memory().total):
         raise ValueError(f"host_cache_bytes={host.capacity} is more than this machine's {total} bytes of memory.")
     if 0 < host.capacity < host.prefix_bytes(1):
         logger.warning("host_cache_bytes=%d holds nothing: one state takes %d bytes.", host.capacity, host.slot_bytes)
-    return host
 
 
 def _clamp(value: int, lowest: int, highest: int) -> int:

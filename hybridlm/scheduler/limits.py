@@ -21,6 +21,8 @@ class Limits:
     """Image tokens whose embeddings the device holds: at least max_model_len, or 0 with no vision tower."""
     stateless: bool = field(default=False, repr=False)
     """The model has no recurrent layer. Its slots are empty, and it needs no snapshot to resume."""
+    room_to_compile: bool = field(default=True, repr=False)
+    """The device has memory for a compilation beside a running step."""
 
     @property
     def num_running_slots(self) -> int:

@@ -31,7 +31,11 @@ def attention_cases(config: AttentionConfig, shapes: Shapes, draws: Draws) -> It
 
     q = draws.activations(128, heads, size, scale=_SCORE_SPREAD / ((config.scale or size**-0.5) * size**0.5))
     pages = *pools, draws.indices(_NUM_PAGES, 3, _LONGEST_ROW)
-    yield _shared(q, pages, config.scale)
+    # A group that fills the widest tile and starts another, a narrow one on a second level, and one beside them.
+    groups = [Group(range(70), 0, 0, 600), Group([3, 40, 69], 1, 600, 677), Group([70, 71], 2, 0, 130)]
+    yield _shared(q, pages, groups, config.scale)
+    for rows in (4, 16):  # a small step has smaller blocks
+        yield _shared(q[:rows], pages, [Group(range(rows - 1), 0, 0, 300)], config.scale)
     yield _prefill(q, pages, config.scale, draws)
     yield _decode(q, pages, config.scale, draws)
 
@@ -55,9 +59,8 @@ def _inputs(config: AttentionConfig, heads: int, pools: tuple[np.ndarray, ...], 
     return Case(("attention_inputs",), run, ((q, k, v, *pools, pages), norm_weights, angles))
 
 
-def _shared(q: np.ndarray, pages: tuple[np.ndarray, ...], scale: float | None) -> Case:
-    """A group that fills the widest tile and starts another, a narrow one on a second level, and one beside them."""
-    groups, members = [Group(range(70), 0, 0, 600), Group([3, 40, 69], 1, 600, 677), Group([70, 71], 2, 0, 130)], 72
+def _shared(q: np.ndarray, pages: tuple[np.ndarray, ...], groups: list[Group], scale: float | None) -> Case:
+    members = 1 + max(groups[-1].queries)
 
     def run(*inputs: Any, backend: Backend) -> Any:
         prefix = paged_attention.attend_shared(*inputs, scale=scale, backend=backend)

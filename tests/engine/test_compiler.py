@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from hybridlm.runner.compiler import Compiler
+from hybridlm.runner.compiler import Compiler, _short_turns
 from hybridlm.runner.definition import ProgramId
 
 ONE, TWO, THREE = (ProgramId("decode", size) for size in (1, 2, 3))
@@ -51,6 +51,15 @@ def test_the_thread_traces_in_short_turns_under_the_settings_that_the_engine_sta
     assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 
+def test_two_threads_that_trace_at_once_restore_the_switch_interval():
+    interval, turns = sys.getswitchinterval(), [_short_turns(), _short_turns()]
+    for turn in turns:
+        turn.__enter__()
+    for turn in turns:
+        turn.__exit__(None, None, None)
+    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+
+
 def test_a_stop_waits_for_nothing_and_nothing_is_compiled_after_it():
     tracing, go_on, traced = threading.Event(), threading.Event(), []
     compiler = Compiler(Squares(lambda program: (traced.append(program), tracing.set(), go_on.wait(60))))
@@ -66,7 +75,7 @@ def test_a_stop_waits_for_nothing_and_nothing_is_compiled_after_it():
 
 EXITS_WHILE_COMPILING = """
 import threading, jax
-from tests.engine.test_compiler import Compiler, ProgramId, Squares
+from tests.engine.test_compiler import Compiler, _short_turns, ProgramId, Squares
 started, real = threading.Event(), jax.stages.Lowered.compile
 
 def compile_many_times(lowered):

@@ -137,6 +137,23 @@ def test_a_shared_card_is_filled_up_to_what_is_free_less_room_to_compile():
         fit_limits(Options(model="any"), model, H100._replace(free_bytes=15 * GIB))
 
 
+@pytest.mark.parametrize(("gib", "rows", "tokens"), [(23.6, 7, 11_000), (22.1, 1, 2048)])
+def test_a_card_with_no_room_to_compile_beside_its_steps_compiles_first_and_says_so(gib, rows, tokens, caplog):
+    model, vision = shapes("9B")
+    limits = fit_limits(
+        Options(model="any"), model, Device("card", True, int(gib * GIB), int(0.93 * gib * GIB)), vision
+    )
+    assert limits.max_num_seqs >= rows and limits.max_model_len >= tokens
+    assert not limits.room_to_compile and "compiled before the first answer" in caplog.text
+
+
+@pytest.mark.parametrize(("free_gib", "has_room"), [(26, True), (24, False)])
+def test_sizes_that_were_given_must_leave_room_to_compile_too(free_gib, has_room):
+    options = Options(model="any", max_num_seqs=8, kv_cache_tokens=150_000, num_snapshot_slots=8)
+    limits = fit_limits(options, shapes("9B")[0], H100._replace(free_bytes=free_gib * GIB))
+    assert (limits.kv_cache_tokens, limits.room_to_compile) == (150_000, has_room)
+
+
 @pytest.mark.parametrize(
     ("given", "images", "rows"),
     [
