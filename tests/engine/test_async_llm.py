@@ -231,6 +231,7 @@ def test_a_caller_may_change_its_arguments_as_soon_as_it_has_called(threaded):
 
 def test_a_dead_engine_is_freed():
     engine = Mock(idle=False, factory=None, model=None, stats=int)
+    engine.runner = Mock(name="runner")  # without a name, it and its parts would refer back to the engine
     engine.step.side_effect = lambda: 1 / 0
     threaded, reference = AsyncLLM.around(engine), weakref.ref(engine)
     del engine

@@ -88,7 +88,7 @@ def compile_small_steps(name, devices, steps):
 
 
 def compile_steps(gpu, name, devices, replay, all_layers):
-    """Without `all_layers`, one layer of each kind and one more, and the sampler only for several GPUs."""
+    """Without `all_layers`, one layer of each kind and one more, and no sampler, which test_sampler.py compiles."""
     engine = _Engine(gpu, name, devices, replay, all_layers)
     model, limits, tower = engine.model, engine.limits, engine.programs.tower
     rows, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
@@ -101,7 +101,7 @@ def compile_steps(gpu, name, devices, replay, all_layers):
     return {
         "prefill": prefill,
         "decode": engine.compile(ProgramId("decode", rows)),
-        "sample": engine.compile(ProgramId("sample", rows)) if all_layers or devices > 1 else None,
+        "sample": engine.compile(ProgramId("sample", rows)) if all_layers else None,
         "transfers": [engine.compile(program) for program in _TRANSFERS if replay],
         "sublayers": sum(part is not None for layer in engine.layers for part in layer),
         "step workspace": workspace_bytes(model.config, tokens, 0, devices) - size_in_bytes(memory.residual),
