@@ -28,7 +28,7 @@ from benchmarks.gpu import (
 )
 from benchmarks.gpu.bench import Bench, open_bench
 from benchmarks.gpu.engines import Engines
-from benchmarks.gpu.parts import FIRST_STAGE, Machine, Part, Session
+from benchmarks.gpu.parts import FIRST_STAGE, Machine, Part, Stage
 from benchmarks.gpu.rows import Row
 from hybridlm.runner.device import enable_compilation_cache
 
@@ -37,13 +37,13 @@ _WHOLE, _REPLAY, _SMALL = "whole model", "two whole models", "short models and k
 _SIZED, _EXPERTS, _TESTS = "default sizes", "default sizes with experts", "tests"
 
 
-def open_session(arguments: Namespace, stage: str) -> Session:
+def open_stage(arguments: Namespace, stage: str) -> Stage:
     bench = open_bench(toy=arguments.toy, for_default_engine=stage in (FIRST_STAGE, _SIZED, _EXPERTS))
     enable_compilation_cache()  # a part that is cut off keeps what it has compiled
     versions = {name: version(name) for name in ("jax", "jaxlib", "flax")}
     versions |= {"python": platform.python_version(), "platform": jax.devices()[0].client.platform_version}
     engines = Engines(bench, arguments.model, arguments.step_tokens)
-    return Session(Machine(hardware(), versions), list_parts(bench, engines, arguments))
+    return Stage(Machine(hardware(), versions), list_parts(bench, engines, arguments))
 
 
 def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Part, Callable[[], Iterable[Row]]]:

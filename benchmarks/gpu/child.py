@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.parts import Machine, Part, Session
+from benchmarks.gpu.parts import Machine, Part, Stage
 from benchmarks.gpu.rows import Row
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -30,7 +30,7 @@ class Failed(Exception):
 
 
 class Child:
-    """Runs the parts that `catalogue.open_session(arguments, stage)` offers, where `catalogue` names a module.
+    """Runs the parts that `catalogue.open_stage(arguments, stage)` offers, where `catalogue` names a module.
 
     The methods take a time on the monotonic clock. Those that wait for an answer raise TimeoutError when it comes.
     """
@@ -89,10 +89,10 @@ def _serve(connection: Connection) -> None:
     """Sends a greeting, then for each part its rows and None. A string is a failure, and the last message."""
     catalogue, arguments, stage = connection.recv()
     try:
-        session: Session = import_module(catalogue).open_session(arguments, stage)
-        connection.send((session.machine, list(session.parts)))
+        opened: Stage = import_module(catalogue).open_stage(arguments, stage)
+        connection.send((opened.machine, list(opened.parts)))
         while True:
-            for row in session.parts[connection.recv()]():
+            for row in opened.parts[connection.recv()]():
                 connection.send(row)
             connection.send(None)
     except SystemExit as refusal:

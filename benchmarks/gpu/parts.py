@@ -26,7 +26,7 @@ class Machine(NamedTuple):
     versions: dict[str, str]
 
 
-class Session(NamedTuple):
+class Stage(NamedTuple):
     """What a measuring process offers. It lists the parts of all stages, the most telling first."""
 
     machine: Machine

@@ -87,7 +87,7 @@ def _attend_span(
     index, key_head, span = pl.program_id(0), pl.program_id(1), pl.program_id(2)
     size, group = q_ref.shape[2], q_ref.shape[1] // pages.keys.shape[1]
     tile, first, stop = spans.owner[span], spans.first[span], spans.stop[span]
-    first_pair, stop_pair = table.start[tile] * group + index * block, (table.start[tile] + table.count[tile]) * group
+    first_pair, stop_pair = table.start[tile] * group + index * block, (table.start[tile] + table.length[tile]) * group
 
     def attend_pairs(count: int) -> None:
         pairs = first_pair + jnp.arange(count)

@@ -23,7 +23,7 @@ class SharedTable(NamedTuple):
     """Groups cut into tiles of at most 64 members, all int32. A member is one query in one group."""
 
     start: np.ndarray | jax.Array  # [tiles] the tile's first member
-    count: np.ndarray | jax.Array  # [tiles] the tiles in use come first, and the others are all 0
+    length: np.ndarray | jax.Array  # [tiles] in members. The tiles in use come first, and the others are all 0
     row: np.ndarray | jax.Array  # [tiles]
     first: np.ndarray | jax.Array  # [tiles]
     stop: np.ndarray | jax.Array  # [tiles]

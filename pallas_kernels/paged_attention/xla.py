@@ -92,7 +92,7 @@ def attend_shared(q: jax.Array, pages: Pages, table: SharedTable, scale: float) 
         return tuple(_scatter(tokens, array, new) for array, new in zip(results, found, strict=True))
 
     empty = jnp.zeros_like(scaled), jnp.full((*q.shape[:2], 1), -jnp.inf, jnp.float32)
-    out, log_total = lax.fori_loop(0, jnp.count_nonzero(table.count), attend_tile, empty)
+    out, log_total = lax.fori_loop(0, jnp.count_nonzero(table.length), attend_tile, empty)
     return Prefix(out, log_total[:, :, 0], jnp.asarray(table.covered))
 
 

@@ -51,6 +51,7 @@ def check(logits, settings, tables, backend, num_ranked=NUM_RANKED):
     return tokens
 
 
+@pytest.mark.smoke
 def test_seeded_draws_stay_as_recorded(backend):
     draws = [sample(*recorded_case(index), backend)[0].tolist() for index in range(len(RECORDED_SETTINGS))]
     assert draws == RECORDED_DRAWS

@@ -89,6 +89,7 @@ GROUPS = {
     ("shape", "dtype"),
     grid(quick=[((6, 2, 32), "float32")], full=[((6, 2, 32), "bfloat16"), ((20, 1, 128), "float32")]),
 )
+@pytest.mark.smoke
 def test_groups_change_no_result(shape, dtype, backend):
     for groups in GROUPS.values():
         inputs = make_inputs(MIXED, sorted(groups, key=lambda group: group.first), 90, shape, dtype)

@@ -23,6 +23,7 @@ def operands(heads, patches, size, dtype, length):
         [(size, dtype) for size in (8, 24, 64, 72, 80, 104, 160, 256) for dtype in ("bfloat16", "float32")],
     ),
 )
+@pytest.mark.smoke
 def test_every_live_patch_attends_to_all_live_patches(backend, size, dtype):
     # 300 patches are no multiple of any block, so the last blocks pass the arrays' end.
     for length in (1, 64, 131, 300):
