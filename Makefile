@@ -35,7 +35,7 @@ test-kernels: $(DEV)/.installed
 	$(DEV)/bin/pytest -n 2 tests/kernels
 
 test-smoke: $(DEV)/.installed
-	$(DEV)/bin/pytest -m smoke tests/kernels
+	$(DEV)/bin/pytest -m "smoke and not slow" tests/kernels
 
 test-slow: $(DEV)/.installed
 	$(DEV)/bin/pytest -m slow -s

@@ -9,18 +9,18 @@ import sys
 import time
 from functools import partial
 
-from benchmarks.gpu.parts import FIRST_STAGE, Machine, Part, Session
+from benchmarks.gpu.parts import FIRST_STAGE, Machine, Part, Stage
 from benchmarks.gpu.rows import Row
 
 STAGES = {"start": FIRST_STAGE, "steps": "whole", "sampling": "whole", "scan": "small"}
 COMMAND = [sys.executable, "-c", f"from benchmarks.gpu.check import main; main(catalogue='{__name__}')"]
 
 
-def open_session(arguments, stage):
+def open_stage(arguments, stage):
     folder = arguments.json.parent
     card = (folder / "card").read_text() if (folder / "card").exists() else "H100"
     parts = {Part(name, "", its_stage): partial(measure, folder, name) for name, its_stage in STAGES.items()}
-    return Session(Machine(card, {"jax": "1"}), parts)
+    return Stage(Machine(card, {"jax": "1"}), parts)
 
 
 def measure(folder, name):
