@@ -16,7 +16,7 @@ from pallas_kernels import Backend, attention_inputs, paged_attention, vision_at
 from pallas_kernels.paged_attention import Group, Prefix, QueryRun
 
 _NUM_PAGES = 512
-_LONGEST_ROW = 1300
+_LONGEST_ROW = 2200
 """It has more spans than the merge takes at a time."""
 _SCORE_SPREAD = 2.0
 """The scores' standard deviation. With nearly even weights, a wrong score would hardly show."""

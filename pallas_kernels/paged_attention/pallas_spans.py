@@ -13,7 +13,6 @@ from pallas_kernels.triton import Ref
 
 MAX_SPLITS = 64
 _SPAN_UNIT = 64  # keys; a shorter span would cost more to merge than to read
-_MERGE_BLOCK = 16  # spans
 _MAX_MERGE_PROGRAMS = 64  # per head
 
 
@@ -91,14 +90,15 @@ def _merge(
 ) -> None:
     """One head of some queries."""
     head = pl.program_id(0)
+    block_size = 32 if out_ref.shape[2] > 64 else 16  # spans; with other sizes, the compiler spills on an A100
 
     def merge_query(query: jax.Array) -> None:
         count, end = counts_ref[query], ends_ref[query]
 
         def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             peak, total, weighted = carry
-            first = end - count + block * _MERGE_BLOCK
-            index, live = (pl.ds(first, _MERGE_BLOCK), head), first + jnp.arange(_MERGE_BLOCK) < end
+            first = end - count + block * block_size
+            index, live = (pl.ds(first, block_size), head), first + jnp.arange(block_size) < end
             log_totals = jnp.where(live, triton.load(log_totals_ref, index, live), -jnp.inf)
             new_peak = jnp.maximum(peak, log_totals.max())
             weights, rescale = jnp.exp(log_totals - new_peak), jnp.exp(peak - new_peak)
@@ -110,7 +110,7 @@ def _merge(
             shares = prefix.length[query] > 0
             out = triton.load(prefix.out, (query, head), jnp.broadcast_to(shares, out_ref.shape[2:]))
             initial = jnp.where(shares, prefix.log_total[query, head], -jnp.inf), initial[1], out
-        peak, total, weighted = lax.fori_loop(0, triton.ceil_div(count, _MERGE_BLOCK), add_block, initial)
+        peak, total, weighted = lax.fori_loop(0, triton.ceil_div(count, block_size), add_block, initial)
         out_ref[query, head, :] = (weighted / total).astype(out_ref.dtype)
         log_total_ref[query, head] = peak + jnp.log(total)
 

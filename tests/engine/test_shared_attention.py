@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.support import assert_nothing_is_held, drain, fill_pools_with_nan, greedy, prompt
+from tests.engine.support import DENSE, Oracle, assert_nothing_is_held, drain, fill_pools_with_nan, greedy, prompt
 from tests.grid import grid
 from tests.prompts import tokens
 
@@ -14,10 +14,15 @@ def question(document, number):
 
 
 @pytest.mark.parametrize(
-    ("backend", "devices"), grid(quick=[("xla", 1), ("pallas", 1)], full=[("xla", 2), ("pallas", 2)])
+    ("backend", "family", "devices"),
+    grid(quick=[("xla", DENSE, 1), ("pallas", DENSE, 1)], full=[("xla", "qwen3_next", 2), ("pallas", "llama", 2)]),
 )
-def test_two_levels_are_shared_while_rows_join_leave_and_are_preempted(make_llm, oracle, monkeypatch, backend, devices):
-    llm = make_llm(backend, devices=devices, max_model_len=560, kv_cache_tokens=560)
+def test_two_levels_are_shared_while_rows_join_leave_and_are_preempted(
+    make_llm, shared_engine, oracle, monkeypatch, backend, family, devices
+):
+    if family != DENSE:
+        oracle = Oracle(shared_engine("xla", "float32", family, enable_prefix_caching=False))
+    llm = make_llm(backend, family=family, devices=devices, max_model_len=560, kv_cache_tokens=560)
     fill_pools_with_nan(llm)
     runner, plans = llm._core.runner, []
     dispatch = runner.dispatch
