@@ -99,7 +99,7 @@ def _attend_span(
         results = jnp.where(live, triton.load(first_results_ref, (members,), live) + spans.split[span], unused)
         keys = Keys(pages, table.row[tile], key_head, first, stop, key_block)
         out, log_total = (attend_in_float16 if count * size > _MAX_FLOAT32_OUTPUTS else attend)(q, keys, scale)
-        live = results < unused
+        live = results < unused  # the same mask; kept through the loop, it would spill registers
         triton.store(outs_ref, triton.vectors(outs_ref, results, heads), out, live[:, None])
         triton.store(log_totals_ref, (results, heads), log_total, live)
 

@@ -44,6 +44,7 @@ def cut(first: jax.Array, stop: jax.Array, target: int) -> tuple[Spans, jax.Arra
     indices = jnp.arange(min(target + len(lengths), MAX_SPLITS * len(lengths)))
     owner = jnp.sum(indices[:, None] >= ends[:-1], axis=1)
     split = indices - (ends - splits)[owner]
+    # The spans that are not in use count on from the last range, and could overflow its positions.
     span_first = first[owner] + jnp.minimum(split, MAX_SPLITS) * span_lengths[owner]
     return Spans(owner, split, span_first, jnp.minimum(span_first + span_lengths[owner], stop[owner])), splits
 
