@@ -55,7 +55,7 @@ def _run(options: dict[str, Any], source: Path, output: Path, window: int) -> di
     if summary.num_failed:
         raise RuntimeError(f"{summary.num_failed} rows failed.")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"prefill_tokens": summary.computed_tokens, "seconds": summary.seconds, "peak_mib": peak / 2**20}
+    return {"prefill_tokens": summary.work.computed_tokens, "seconds": summary.work.seconds, "peak_mib": peak / 2**20}
 
 
 def _measure(options: dict[str, Any], prompts: list[str], arguments: Namespace, repeats: int) -> dict[str, float]:

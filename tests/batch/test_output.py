@@ -173,9 +173,9 @@ def test_a_run_that_is_stopped_leaves_whole_rows_and_resumes(job, engine, monkey
         return dispatch(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("serving.batch.feeder.MAX_WAITING", 0)
+        patch.setattr("serving.jobs.feeder.MAX_WAITING", 0)
         if fault == "full disk":
-            patch.setattr("serving.batch.output.io", SimpleNamespace(FileIO=SmallDisk))
+            patch.setattr("serving.jobs.journal.io", SimpleNamespace(FileIO=SmallDisk))
         else:
             patch.setattr(engine.runner, "dispatch", faulty)
         if fault == "device":

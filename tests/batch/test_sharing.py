@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.batch import distinct_tokens, shuffled_prompts, write_input
 from hybridlm import SamplingParams
-from serving.batch.feeder import Feeder, Task
-from serving.batch.ledger import prefix_key
+from serving.batch.order import prefix_key
+from serving.jobs.feeder import Feeder
 from serving.openai.body import read_body
 from tests.batch.support import EXAMPLE, KETTLE, MARKER, chat, sampled
 from tests.photos import image_part
@@ -13,7 +13,7 @@ from tests.photos import image_part
 
 def test_a_shuffled_file_prefills_little_more_than_its_distinct_tokens(job, engine, monkeypatch):
     """The engine is shown only a few lines at a time, as with long prompts, so the order has to be the window's."""
-    monkeypatch.setattr("serving.batch.feeder.MAX_WAITING", 32)
+    monkeypatch.setattr("serving.jobs.feeder.MAX_WAITING", 32)
     prompts = shuffled_prompts(20)
     write_input(job.input, prompts, max_tokens=1)
     before = engine.stats().prefill_tokens
@@ -80,5 +80,5 @@ def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, exp
     params, queued = SamplingParams(), []
     engine = Stub(stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len)
     with pytest.raises(InterruptedError):
-        next(Feeder(engine).run(Task(1, "a", None, [Stub(params=params, prompt=prompt)]) for prompt in prompts))
+        next(Feeder(engine).run(Stub(requests=[Stub(params=params, prompt=prompt)]) for prompt in prompts))
     assert len(queued) == expected

@@ -1,13 +1,11 @@
 """Keeps the engine's queue topped up from a stream of tasks, within a bound on memory."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Sequence
+from typing import Protocol
 
 from hybridlm import SamplingParams
 from hybridlm.engine import Engine, PreparedImage, Request
-from serving.openai.body import Reading
-from serving.openai.requests import num_prompt_logprobs
 
 MAX_WAITING = 2048
 """Sequences. Many, as the scheduler keeps the state at a fork only if it has seen both branches by then."""
@@ -17,39 +15,41 @@ MIN_WAITING = 8
 _LOGPROB_BYTES = _LISTED_TOKEN_BYTES = 100
 
 
-@dataclass
-class Task:
-    """A line in the engine."""
+class Task(Protocol):
+    """A row in the engine."""
 
-    number: int
-    custom_id: str
-    reading: Reading
-    requests: list[Request]
-    num_finished: int = 0
+    @property
+    def requests(self) -> Sequence[Request]: ...
 
 
-class Feeder:
+class Feeder[T: Task]:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Request, Task] = {}
+        self._open: dict[Request, T] = {}
         self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
         self._num_sequences = 0
         self._num_bytes = 0
 
-    def run(self, tasks: Iterable[Task]) -> Generator[Task]:
-        """Yields tasks as they finish. If a step fails, none that it ended is yielded, so a later run tries them."""
+    def run(self, tasks: Iterable[T]) -> Generator[T]:
+        """Yields tasks as they finish, and one without requests at once.
+
+        If a step fails, none that it ended is yielded, so a later run tries them.
+        """
         upcoming = iter(tasks)
         try:
             while True:
-                while self._has_room() and (task := next(upcoming, None)):
-                    self._submit(task)
+                while self._has_room() and (task := next(upcoming, None)) is not None:
+                    if task.requests:
+                        self._submit(task)
+                    else:
+                        yield task
                 if not self._open:
                     return
                 for request in self._engine.step().values():
-                    if not request.num_unfinished and (task := self._open.pop(request, None)):
+                    if not request.num_unfinished and (task := self._open.pop(request, None)) is not None:
                         self._account(request, -1)
-                        task.num_finished += 1
-                        if task.num_finished == len(task.requests):
+                        # From the end, as requests mostly finish in their order.
+                        if not any(each in self._open for each in reversed(task.requests)):
                             yield task
         finally:
             self._engine.abort(self._open)
@@ -58,7 +58,7 @@ class Feeder:
         waiting = self._num_sequences - self._engine.stats().running_sequences
         return waiting < MIN_WAITING or (waiting < MAX_WAITING and self._num_bytes < MAX_BYTES)
 
-    def _submit(self, task: Task) -> None:
+    def _submit(self, task: T) -> None:
         for request in task.requests:
             self._open[request] = task
             self._account(request, 1)
@@ -75,6 +75,14 @@ class Feeder:
             if not self._images[image]:
                 del self._images[image]
             self._num_bytes += ((image in self._images) - was_held) * image.patches.nbytes
+
+
+def num_prompt_logprobs(request: Request) -> int:
+    """At most, over all tokens of the prompt."""
+    params = request.params
+    if params.prompt_logprobs is None:
+        return 0
+    return max(0, len(request.prompt.token_ids) - params.prompt_logprob_start) * (params.prompt_logprobs + 1)
 
 
 def _settings_bytes(params: SamplingParams) -> int:
