@@ -11,6 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from hybridlm.decisions.answers import Decision
+from hybridlm.decisions.inputs import as_inputs, read_input
+from hybridlm.decisions.questions import read_questions
 from hybridlm.engine import arguments
 from hybridlm.engine.arguments import Conversation
 from hybridlm.engine.call import Call, Submission
@@ -88,6 +91,33 @@ class AsyncLLM:
         if not call.requests:
             raise RuntimeError("The request was aborted before its candidates were scored.")
         return call.requests[0].scores()
+
+    async def decide(
+        self,
+        inputs: str | Iterable[Any],
+        questions: Iterable[Mapping[str, Any]],
+        *,
+        cache_salt: str | None = None,
+        request_id: str | None = None,
+    ) -> list[Decision]:
+        """As `LLM.decide`. `request_id` names the whole call, which raises RuntimeError if it is aborted."""
+        asked = read_questions(questions)
+
+        def build(given: object, factory: RequestFactory, id_: str) -> Request:
+            return factory.decide(read_input(given), asked, id_, cache_salt=cache_salt)
+
+        submissions = [
+            Submission(_id_or_new(None if place else request_id), partial(build, _as_now(given)))
+            for place, given in enumerate(as_inputs(inputs))
+        ]
+        if not submissions:
+            return []
+        with self.thread.open(submissions) as call:
+            await call.submit(0, slow_to_build=True, together=True)
+            async for update in call.updates():
+                if update.deltas[0].finish_reason == "abort":
+                    raise RuntimeError("The request was aborted before its options were scored.")
+        return [request.decision() for request in call.requests]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Returns once the requests hold nothing. Their readers get a last output. An unknown id does nothing."""

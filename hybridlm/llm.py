@@ -5,9 +5,13 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
+from hybridlm.decisions.answers import Decision
+from hybridlm.decisions.inputs import as_inputs, read_input
+from hybridlm.decisions.questions import read_questions
 from hybridlm.engine import arguments
 from hybridlm.engine.arguments import Conversation, ParamsPerPrompt, as_conversations, as_prompts, build_each
 from hybridlm.engine.blocking import Driver, Stepper
+from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
 from hybridlm.inputs import Prompt, Tokenizer
 from hybridlm.options import Options
@@ -103,6 +107,27 @@ class LLM:
         request = self._factory.score(prompt, candidates, **arguments.chat_options(prompt, tools, chat_template_kwargs))
         self._driver.finish([request], use_tqdm=False)
         return request.scores()
+
+    def decide(
+        self,
+        inputs: str | Iterable[Any],
+        questions: Iterable[Mapping[str, Any]],
+        *,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[Decision]:
+        """Answer predicates, choices and scores about one input or many. Both have the form of OpenAI's Decisions API.
+
+        Each input is computed once for all its questions, and nothing is generated. docs/decisions.md has the rest.
+        """
+        asked = read_questions(questions)
+
+        def build(given: object, _: None) -> Request:
+            return self._factory.decide(read_input(given), asked, cache_salt=cache_salt)
+
+        requests = build_each(as_inputs(inputs), None, build, "Input")
+        self._driver.finish(requests, use_tqdm=use_tqdm)
+        return [request.decision() for request in requests]
 
     def wait_until_compiled(self) -> None:
         """Return when no program is left to compile in the background. It raises RuntimeError if one has failed."""

@@ -1,5 +1,8 @@
 """The one way into the engine. `serving` imports this package and `hybridlm`, and nothing below them."""
 
+from hybridlm.decisions.inputs import as_inputs, read_input
+from hybridlm.decisions.prompts import with_question
+from hybridlm.decisions.questions import MAX_OPTIONS, MAX_QUESTIONS, Option, Question, read_question, read_questions
 from hybridlm.engine.arguments import (
     Conversation,
     ParamsPerPrompt,
@@ -35,7 +38,7 @@ from hybridlm.inputs.prompt import (
     read_token_ids,
 )
 from hybridlm.inputs.text import TextEncoder
-from hybridlm.inputs.validation import boolean, describe, integer, number, summarize, unsupported, utf8
+from hybridlm.inputs.validation import FieldError, boolean, describe, integer, number, summarize, unsupported, utf8
 from hybridlm.loading.convert import convert_model
 from hybridlm.loading.model_files import DEMO_FOLDER
 from hybridlm.options import Options

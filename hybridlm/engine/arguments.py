@@ -59,7 +59,9 @@ def refuse_arguments(others: Mapping[str, object], known: Iterable[str]) -> None
             raise unsupported("argument", name, known)
 
 
-def build_each[Built](inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Built]) -> list[Built]:
+def build_each[Built](
+    inputs: list[Any], params: ParamsPerPrompt, build: Callable[..., Built], kind: str = "Prompt"
+) -> list[Built]:
     """`build` takes an input and its settings. Its errors gain the input's index."""
     all_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
     if len(all_params) != len(inputs):
@@ -71,5 +73,5 @@ def build_each[Built](inputs: list[Any], params: ParamsPerPrompt, build: Callabl
         except ValueError as error:
             if len(inputs) == 1:
                 raise
-            raise ValueError(f"Prompt {index}: {error}") from error
+            raise ValueError(f"{kind} {index}: {error}") from error
     return built

@@ -86,9 +86,9 @@ class Engine:
                     request.note_time("finished_time")
                     self._changes[Sequence([], 0, np.empty(0, bool), finish_reason="stop")] = request
                 self._constrained.update(request.constraints)
-                for sequence in request.sequences:
-                    self._open[sequence] = request
-                    self.scheduler.add(sequence)
+                self._queue(request, request.sequences)
+                for herald, _ in request.heralds:
+                    self.scheduler.expect(herald)
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Free what they hold. The next step reports their ends. A request that is not open is passed over."""
@@ -179,6 +179,11 @@ class Engine:
                 raise
             finally:
                 self._busy -= 1
+
+    def _queue(self, request: Request, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._open[sequence] = request
+            self.scheduler.add(sequence)
 
     def _schedule(self) -> Plan:
         """Drafts follow from a sequence's last token, and nothing can follow a run until its length is known."""
@@ -299,8 +304,21 @@ class Engine:
         self._retire(sequence, "error")
 
     def _retire(self, sequence: Sequence, reason: FinishReason) -> None:
+        if (request := self._open[sequence]).heralds:
+            self._unfold(request, goes_on=reason == "length")
         self.scheduler.remove(sequence, answered=reason in ("stop", "length") and sequence.draws)
         self._close(sequence, reason)
+
+    def _unfold(self, request: Request, *, goes_on: bool) -> None:
+        """Before one of its branches is closed, so that a request with tries left never counts as finished."""
+        if goes_on:
+            branches, heralds = request.unfold()
+            self._queue(request, branches)
+        else:
+            heralds = [herald for herald, _ in request.heralds]
+            request.heralds.clear()
+        for herald in heralds:
+            self.scheduler.remove(herald)
 
     def _close(self, sequence: Sequence, reason: FinishReason) -> None:
         request = self._open.pop(sequence)
@@ -309,7 +327,7 @@ class Engine:
             self.speculation.drafter.source.forget(sequence)
         request.constraints.pop(sequence, None)
         # The request may yet wait for thousands of other completions, so it keeps no copy of the prompt.
-        sequence.finish_reason, sequence.tokens = reason, []
+        sequence.finish_reason, sequence.tokens, sequence.tail = reason, [], []
         request.num_unfinished -= 1
         if not request.num_unfinished:
             request.note_time("finished_time")

@@ -3,11 +3,14 @@
 import copy
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+from hybridlm.decisions.prompts import DecisionEncoder
+from hybridlm.decisions.questions import Question
+from hybridlm.decisions.wording import Wording
 from hybridlm.engine.arguments import as_candidates
 from hybridlm.engine.constraints.matching import GrammarCompiler
 from hybridlm.engine.model_info import ModelInfo
@@ -20,6 +23,7 @@ from hybridlm.inputs.budget import Budget
 from hybridlm.replies import SyntaxReader
 from hybridlm.runner.row_settings import TokenRules
 from hybridlm.sampling_params import SamplingParams
+from hybridlm.scheduler.image_layout import cache_keys
 
 
 class RequestFactory:
@@ -38,6 +42,9 @@ class RequestFactory:
         )
         self.syntaxes = None if model.tokenizer is None else SyntaxReader(model.tokenizer)
         """A server that is told the names of parsers replaces it, before the first request."""
+        self._decisions = None
+        if model.tokenizer is not None:
+            self._decisions = DecisionEncoder(self._encoder, model.tokenizer, model.eos_token_ids, model.max_model_len)
         self._grammars = GrammarCompiler(model.tokenizer, model.vocab_size, model.eos_token_ids)
         # By the id of a list in the caller's settings, so that requests with that object or its copies share the lists.
         self._rules: WeakValueDictionary[int, TokenRules] = WeakValueDictionary()
@@ -108,7 +115,35 @@ class RequestFactory:
             except ValueError as error:
                 raise ValueError(f"Candidate {index}: {error}") from None
         rules = self._check(SamplingParams())
-        return Request(self._id(request_id), tokenized, rules, self.model, candidates=CandidateTrie(encoded))
+        return Request(self._id(request_id), tokenized, rules, self.model, candidates=[CandidateTrie(encoded)])
+
+    def decide(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        questions: Sequence[Question],
+        request_id: str | None = None,
+        *,
+        cache_salt: str | None = None,
+        wording: Wording | None = None,
+    ) -> Request:
+        """`messages` come from `read_input`. Only a benchmark passes a `wording`."""
+        if self._decisions is None or self.syntaxes is None:
+            raise ValueError("The model has no tokenizer, so it cannot take questions.")
+        if self.model.required_tokenizer().chat_template is None:
+            raise ValueError("The model has no chat template, and questions are put to it as a chat.")
+        prompt, encoded = self._decisions.encode(
+            messages, questions, wording or Wording(), self.syntaxes.read(), cache_salt, self._budget
+        )
+        tries: dict[object, CandidateTrie] = {}
+        listed = []
+        for token_ids, images, options in encoded:
+            self._budget.spend()
+            stem = cache_keys(token_ids, [span._replace(start=span.start - len(prompt.token_ids)) for span in images])
+            if (key := (tuple(stem), *map(tuple, options))) not in tries:
+                tries[key] = CandidateTrie(options, stem, images)
+            listed.append(tries[key])
+        rules = self._check(SamplingParams())
+        return Request(self._id(request_id), prompt, rules, self.model, candidates=listed, questions=questions)
 
     def _build(
         self, request_id: str | None, prompt: TokenizedPrompt, rules: TokenRules, seed: int | None, **others: Any

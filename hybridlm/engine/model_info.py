@@ -30,6 +30,8 @@ class ModelInfo:
     folder: Path = Path()
     model_type: str = ""
     architectures: tuple[str, ...] = ()
+    name: str = ""
+    """As it was given."""
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:

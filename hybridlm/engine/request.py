@@ -1,7 +1,7 @@
 """A request: a prompt, the sequences that run for it, and the rules that end them."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -9,12 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hybridlm.decisions.answers import Decision, DecisionUsage, InputTokensDetails, answer
+from hybridlm.decisions.questions import Question
 from hybridlm.engine.constraints.matching import Constraint, Grammar
 from hybridlm.engine.detokenizer import Detokenizer
 from hybridlm.engine.model_info import ModelInfo
 from hybridlm.engine.reply_plan import ReplyPlan
-from hybridlm.engine.scoring import CandidateTrie, PromptScores
+from hybridlm.engine.scoring import CandidateTrie, PromptScores, count_distinct_tokens
 from hybridlm.inputs import TokenizedPrompt
+from hybridlm.inputs.images.prepared import PreparedImage
 from hybridlm.outputs import (
     CandidateScore,
     CompletionOutput,
@@ -25,16 +28,21 @@ from hybridlm.outputs import (
     ranked_entry,
 )
 from hybridlm.runner.row_settings import Sampling, TokenRules
-from hybridlm.scheduler import Sequence
+from hybridlm.scheduler import Query, Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.sequence import Miss
+
+_QUEUED_BRANCHES = 512
+"""A request queues further tries only while it has fewer branches, so others never wait behind all of a decision."""
 
 type Changes = dict[Sequence, Request]
 """The completions that have grown or ended. A request that scores candidates is listed once, when it ends."""
 
 
 class Request:
-    """It has a sequence for each completion or, if it scores `candidates`, for each branch of their trie.
+    """It has a sequence for each completion or, if it scores `candidates`, for each branch of their tries.
+
+    A decision has a trie for each of its `questions`, and equal questions share one.
 
     A caller reads it in one of two ways: whole with `output`, or piece by piece with `Deltas`.
     """
@@ -50,13 +58,15 @@ class Request:
         seed: int = 0,
         grammar: Grammar | None = None,
         reply: ReplyPlan | None = None,
-        candidates: CandidateTrie | None = None,
+        candidates: list[CandidateTrie] | None = None,
+        questions: Iterable[Question] = (),
     ) -> None:
         self.request_id = request_id
         self.text = text
         self.prompt = prompt
         self.params = params = rules.params
         self.candidates = candidates
+        self.questions = list(questions)
         self.reply = reply
         """Of a chat that generates."""
         self.end_token_ids = rules.end_token_ids
@@ -79,8 +89,22 @@ class Request:
 
         length = len(prompt.token_ids)
         max_length = min(length + (params.max_tokens or model.max_model_len), model.max_model_len)
-        self.sequences = self._new_sequences(max_length)
-        self.num_unfinished = len(self.sequences)
+        self._keys = cache_keys(prompt.token_ids, prompt.images)
+        self._key_array = np.array(self._keys, np.int64)
+        self.sequences: list[Sequence] = []
+        self.num_unfinished = 0
+        self.heralds: deque[tuple[Sequence, CandidateTrie]] = deque()
+        """The tries that have no branches yet. Each has a sequence that shows the cache where they will fork off."""
+        tries = sorted(dict.fromkeys(candidates or ()), key=lambda trie: trie.stem)  # depth first
+        self.num_branches = sum(trie.num_branches for trie in tries)
+        self.num_tree_tokens = length + count_distinct_tokens(tries)
+        self.num_separate_tokens = sum(length + len(trie.stem) + trie.num_tokens for trie in candidates or ())
+        """What a prompt for each trie would compute."""
+        if candidates is None:
+            self.sequences, self.num_unfinished = self._new_completions(max_length), params.n
+        else:
+            self.heralds += [(self._new_branch(trie, [], []), trie) for trie in tries]
+            self.unfold()
         self.constraints: dict[Sequence, Constraint] = {}
         if grammar is not None:
             allowed = rules.allowed_mask if params.allowed_token_ids else None
@@ -94,16 +118,34 @@ class Request:
             markers = reply.syntax.markers if reply else ()
             self._detokenizers = defaultdict(partial(Detokenizer, model.vocabulary, params, markers))
 
+    @property
+    def images(self) -> list[PreparedImage]:
+        spans = [*self.prompt.images, *(span for trie in self.candidates or () for span in trie.images)]
+        return [span.image for span in spans]
+
+    def unfold(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Gives the next tries their branches, if there is room. Returns those, and the heralds that they replace."""
+        branches: list[Sequence] = []
+        heralds, room = [], max(_QUEUED_BRANCHES, 2 * self._model.max_num_seqs) - self.num_unfinished
+        while self.heralds and len(branches) < room:
+            herald, trie = self.heralds.popleft()
+            heralds.append(herald)
+            branches += [self._new_branch(trie, *branch) for branch in trie.branches()]
+        if branches:
+            self.sequences = [each for each in self.sequences if each.finish_reason != "length"] + branches
+            self.num_unfinished += len(branches)
+        return branches, heralds
+
     def output(self) -> RequestOutput:
         """All of it so far, which later steps do not change. Unless it has finished, no step may run meanwhile."""
         completions = []
         for each in self.sequences:
-            answer, reason = each.answer.copy(), each.finish_reason
-            if each.num_read < len(answer) or (reason and each in (self._detokenizers or ())):
-                each.text += self.read_text(each, len(answer), reason)
+            tokens, reason = each.answer.copy(), each.finish_reason
+            if each.num_read < len(tokens) or (reason and each in (self._detokenizers or ())):
+                each.text += self.read_text(each, len(tokens), reason)
             text, logprobs = each.text, None if each.logprobs is None else each.logprobs.copy()
             completions.append(
-                CompletionOutput(each.index, text, answer, each.cumulative_logprob, logprobs, reason, each.stop_reason)
+                CompletionOutput(each.index, text, tokens, each.cumulative_logprob, logprobs, reason, each.stop_reason)
             )
         ranked, ended = self.prompt_logprobs(), not self.num_unfinished
         ids, cached = self.prompt.token_ids, self.num_cached_tokens
@@ -131,12 +173,16 @@ class Request:
 
     def scores(self) -> list[CandidateScore]:
         """Of a finished request that has candidates."""
-        assert self.candidates is not None
-        if (end := self.end_of_scoring()) == "abort":
-            raise RuntimeError("The request was aborted before its candidates were scored.")
-        if end == "error":
-            raise RuntimeError("The candidates were not scored: the model's logits are not finite, or a step failed.")
-        return self.candidates.scores()
+        return [score for trie in self._scored_tries() for score in trie.scores()]
+
+    def decision(self) -> Decision:
+        """Of a finished request that has questions."""
+        answers = [
+            answer(question, [score.logprob for score in trie.scores()])
+            for question, trie in zip(self.questions, self._scored_tries(), strict=True)
+        ]
+        usage = DecisionUsage(self.num_tree_tokens, InputTokensDetails(self.num_cached_tokens), self.num_tree_tokens)
+        return Decision(answers, self._model.name, usage)
 
     def backdate(self, arrived_at: float) -> None:
         """Before it is submitted: its caller has waited since this reading of the monotonic clock."""
@@ -187,31 +233,44 @@ class Request:
         reasons = {sequence.finish_reason for sequence in self.sequences}
         return "stop" if reasons <= {"length"} else "error" if "error" in reasons else "abort"
 
-    def _new_sequences(self, max_length: int) -> list[Sequence]:
-        prompt, params = self.prompt, self.params
-        keys = cache_keys(prompt.token_ids, prompt.images)
-        shared: dict[str, Any] = {
-            "prompt_keys": np.array(keys, np.int64),
-            "computed": self._computed,
-            "miss": self._miss,
-            "checkpoints": prompt.checkpoints,
-            "boundary": prompt.boundary,
-            "cache_salt": prompt.cache_salt,
-            "private": not self._model.share_prefixes,
-            "images": prompt.images,
-        }
-        if self.candidates is not None:
-            return [
-                Sequence(
-                    [*keys, *tokens] if tokens else keys, len(keys) + len(path), queries=path, draws=False, **shared
-                )
-                for tokens, path in self.candidates.branches()
-            ]
-        shared |= {
-            "has_siblings": params.n > 1,
-            "queries": [*self._prompt_scores.queries] if self._prompt_scores else [],
-        }
+    def _scored_tries(self) -> list[CandidateTrie]:
+        assert self.candidates is not None
+        what = "options" if self.questions else "candidates"
+        if (end := self.end_of_scoring()) == "abort":
+            raise RuntimeError(f"The request was aborted before its {what} were scored.")
+        if end == "error":
+            raise RuntimeError(f"The {what} were not scored: the model's logits are not finite, or a step failed.")
+        return self.candidates
+
+    def _new_completions(self, max_length: int) -> list[Sequence]:
+        params, queries = self.params, [*self._prompt_scores.queries] if self._prompt_scores else []
+        shared = self._shared_fields() | {"images": self.prompt.images, "has_siblings": params.n > 1}
         return [
-            Sequence(keys, max_length, index=index, logprobs=None if params.logprobs is None else [], **shared)
+            Sequence(
+                max_length=max_length,
+                index=index,
+                queries=queries,
+                logprobs=None if params.logprobs is None else [],
+                **shared,
+            )
             for index in range(params.n)
         ]
+
+    def _new_branch(self, trie: CandidateTrie, tokens: list[int], queries: list[Query]) -> Sequence:
+        tail, images = trie.stem + tokens, self.prompt.images + trie.images
+        max_length = len(self._keys) + len(tail) + 1
+        return Sequence(
+            max_length=max_length, tail=tail, queries=queries, images=images, draws=False, **self._shared_fields()
+        )
+
+    def _shared_fields(self) -> dict[str, Any]:
+        return {
+            "tokens": self._keys,
+            "prompt_keys": self._key_array,
+            "computed": self._computed,
+            "miss": self._miss,
+            "checkpoints": self.prompt.checkpoints,
+            "boundary": self.prompt.boundary,
+            "cache_salt": self.prompt.cache_salt,
+            "private": not self._model.share_prefixes,
+        }

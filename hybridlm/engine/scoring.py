@@ -1,9 +1,12 @@
 """The log-probabilities of tokens that the caller names: those of the prompt, or of candidates that follow it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import pairwise, takewhile
+from operator import eq
 
+from hybridlm.inputs.images import ImageSpan
 from hybridlm.outputs import CandidateScore, Logprob, ranked_entry
 from hybridlm.scheduler import Query
 
@@ -30,9 +33,16 @@ class PromptScores:
 
 
 class CandidateTrie:
-    """Each inner node is one query: the log-probabilities, at one position, of all the tokens that follow it."""
+    """Each inner node is one query: the log-probabilities, at one position, of all the tokens that follow it.
 
-    def __init__(self, candidates: list[list[int]]) -> None:
+    A `stem` is what lies between the prompt and the candidates, as cache keys. It has `images`, and is not scored.
+    """
+
+    def __init__(
+        self, candidates: list[list[int]], stem: Iterable[int] = (), images: tuple[ImageSpan, ...] = ()
+    ) -> None:
+        self.stem = list(stem)
+        self.images = images
         self._candidates = candidates
         root = Query()
         children: dict[tuple[Query, int], Query] = {}
@@ -45,6 +55,9 @@ class CandidateTrie:
                 query.logprobs[token] = math.nan
             self._paths.append(path)
         self._parents = {query for query, _ in children}
+        self.num_tokens = len(children)
+        """Those that run after the stem."""
+        self.num_branches = len({path[-1] for path in self._paths} - self._parents)
 
     def branches(self) -> list[tuple[list[int], list[Query]]]:
         """The tokens and the queries of each path to a deepest inner node. A candidate's last token never runs."""
@@ -58,3 +71,9 @@ class CandidateTrie:
             logprobs = [query.logprobs[token] for query, token in zip(path, candidate, strict=True)]
             scores.append(CandidateScore(math.fsum(logprobs), list(candidate), logprobs))
         return scores
+
+
+def count_distinct_tokens(tries: list[CandidateTrie]) -> int:
+    """After the prompt, for tries in the order of their stems."""
+    shared = sum(sum(takewhile(bool, map(eq, one.stem, other.stem))) for one, other in pairwise(tries))
+    return sum(len(trie.stem) + trie.num_tokens for trie in tries) - shared

@@ -65,6 +65,7 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
         folder=files.folder,
         model_type=files.model_type,
         architectures=tuple(files.architectures),
+        name=os.fspath(options.model),
     )
     marker = options.checkpoint_marker
     factory = RequestFactory(

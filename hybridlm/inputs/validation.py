@@ -10,6 +10,14 @@ from typing import Any
 _MAX_QUOTED = 200
 
 
+class FieldError(ValueError):
+    """`param` is the path to the field at fault, such as `questions[3].choices`."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
 def integer(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool):
         result = int(value)

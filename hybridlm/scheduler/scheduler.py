@@ -46,6 +46,7 @@ class Scheduler:
             self.cache, self._placement, self.images, self.counters, limits.max_new_snapshots
         )
         self._arrived: dict[Sequence, None] = {}
+        self._expected: dict[Sequence, None] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Seat, int] = {}  # with their rows, oldest first
         self._prefilling: dict[Seat, None] = {}
@@ -76,9 +77,14 @@ class Scheduler:
         return room
 
     def add(self, sequence: Sequence) -> None:
-        assert len(sequence.tokens) < sequence.max_length <= self._limits.max_model_len <= self._limits.kv_cache_tokens
+        assert sequence.length < sequence.max_length <= self._limits.max_model_len <= self._limits.kv_cache_tokens
         self._register(sequence)
         self._arrived[sequence] = None
+
+    def expect(self, sequence: Sequence) -> None:
+        """It never runs. Until it is removed, the cache counts on sequences that are yet to come along its path."""
+        self._register(sequence)
+        self._expected[sequence] = None
 
     def remove(self, sequence: Sequence, *, answered: bool = False) -> None:
         """Release all that a sequence holds. If it has `answered` in full, its state stays for a continuation."""
@@ -87,6 +93,7 @@ class Scheduler:
         else:
             self.cache.unregister(sequence.leaf)
         self._arrived.pop(sequence, None)
+        self._expected.pop(sequence, None)
         self._waiting.pop(sequence, None)
         if sequence.private:
             self.cache.purge(sequence.leaf.root)
@@ -174,7 +181,7 @@ class Scheduler:
     def reset_prefix_cache(self) -> None:
         self.cache.reset()
         self.images.embeddings.reset()
-        for sequence in (*self._waiting, *self._arrived):
+        for sequence in (*self._waiting, *self._arrived, *self._expected):
             self._register_again(sequence)
 
     def _slots_to_lend(self) -> int:
@@ -242,7 +249,7 @@ class Scheduler:
             if self.cache.pages_to_pin(sequence.leaf) + 1 + headroom > self.cache.num_available_pages:
                 break
             pages = np.concatenate([self.cache.pin(sequence.leaf), self.cache.take_pages(1)])
-            sequence.tokens = sequence.tokens.copy()
+            sequence.tokens, sequence.tail = sequence.tokens + sequence.tail, []
             sequence.seat = Seat(sequence, self._free_rows.pop(), sequence.leaf.root, [int(pages[-1])])
             self._running[sequence.seat], self._prefilling[sequence.seat] = sequence.seat.row, None
             self.grouper.seat(sequence.seat.row, sequence.leaf)
@@ -284,7 +291,7 @@ class Scheduler:
 
 
 def _headroom(sequence: Sequence) -> int:
-    return min(_DECODE_HEADROOM, sequence.max_length - 1 - len(sequence.tokens))
+    return min(_DECODE_HEADROOM, sequence.max_length - 1 - sequence.length)
 
 
 def _relatives_together(cache: PrefixCache, arrivals: list[Sequence]) -> list[Sequence]:

@@ -76,6 +76,8 @@ class Sequence:
     """
     prompt_keys: Keys = field(default_factory=lambda: np.empty(0, np.int64))
     """Its first tokens as an array that it shares with its siblings, so that not each converts a long prompt."""
+    tail: list[int] = field(default_factory=list)
+    """What follows `tokens` in a branch, until it gets a seat. So branches that wait hold no copy of their prompt."""
     draws: bool = True
     """False in a sequence that only scores, and ends with its prefill."""
     miss: Miss = field(default_factory=Miss)
@@ -109,8 +111,12 @@ class Sequence:
     """Of those tokens, unless deltas have taken it."""
 
     def __post_init__(self) -> None:
-        self.first_query = len(self.tokens) - self.draws - len(self.queries)
+        self.first_query = self.length - self.draws - len(self.queries)
         self.rotary_shift = rotary_shift(self.images)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.tail)
 
     @property
     def longest_hit(self) -> int:
@@ -119,7 +125,7 @@ class Sequence:
         return min(self.first_query, prompt_end) if self.queries else prompt_end
 
     def keys(self) -> Keys:
-        return np.concatenate([self.prompt_keys, np.array(self.tokens[len(self.prompt_keys) :], np.int64)])
+        return np.concatenate([self.prompt_keys, np.array(self.tokens[len(self.prompt_keys) :] + self.tail, np.int64)])
 
     def open_queries(self, start: int, end: int) -> Iterator[tuple[int, Query]]:
         """With their positions, from `start` up to `end`."""

@@ -254,7 +254,7 @@ class Simulation:
         tokenized = TokenizedPrompt(prompt, **{"boundary": len(prompt) - 1 or None, **options})
         model = ModelInfo(None, 100, frozenset(), self.limits.max_model_len, 0, not private, str)
         rules = TokenRules(SamplingParams(), frozenset(), 100)
-        call = Request("", tokenized, rules, model, candidates=CandidateTrie(candidates))
+        call = Request("", tokenized, rules, model, candidates=[CandidateTrie(candidates)])
         for sequence in call.sequences:
             self.scheduler.add(sequence)
             self.open[sequence] = call
