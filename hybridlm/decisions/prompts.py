@@ -67,12 +67,12 @@ class DecisionEncoder:
         )
         if syntax.thought and syntax.opening_after(closing).in_thought:  # the template ignores the switch
             closing += "\n" * closing.endswith("\n") + syntax.thought.end + syntax.thought.gap
-        encoded, image_tokens = [], {}
+        encoded, image_tokens = [], dict[bytes, int]()
         for index, question in enumerate(questions):
             try:
                 encoded.append(self._question(prompt, wording.phrase(question), closing, budget))
                 # All are held until the end, so they get the bound that one prompt's images have.
-                image_tokens |= {id(span.image): span.image.num_tokens for span in encoded[-1].images}
+                image_tokens |= {span.image.digest: span.image.num_tokens for span in encoded[-1].images}
                 if sum(image_tokens.values()) > self._max_model_len:
                     raise ValueError(f"The questions' images have more than {self._max_model_len} tokens in all.")
             except ValueError as error:

@@ -87,7 +87,7 @@ class Engine:
                     self._changes[Sequence([], 0, np.empty(0, bool), finish_reason="stop")] = request
                 self._constrained.update(request.constraints)
                 self._queue(request, request.sequences)
-                for herald, _ in request.heralds:
+                for herald in request.branches.heralds if request.branches else ():
                     self.scheduler.expect(herald)
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -304,19 +304,19 @@ class Engine:
         self._retire(sequence, "error")
 
     def _retire(self, sequence: Sequence, reason: FinishReason) -> None:
-        if (request := self._open[sequence]).heralds:
-            self._unfold(request, goes_on=reason == "length")
+        if not sequence.draws:
+            self._unfold(self._open[sequence], goes_on=reason == "length")
         self.scheduler.remove(sequence, answered=reason in ("stop", "length") and sequence.draws)
         self._close(sequence, reason)
 
     def _unfold(self, request: Request, *, goes_on: bool) -> None:
         """Before one of its branches is closed, so that a request with tries left never counts as finished."""
+        assert request.branches is not None
         if goes_on:
             branches, heralds = request.unfold()
             self._queue(request, branches)
         else:
-            heralds = [herald for herald, _ in request.heralds]
-            request.heralds.clear()
+            heralds = request.branches.give_up()
         for herald in heralds:
             self.scheduler.remove(herald)
 

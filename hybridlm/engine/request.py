@@ -1,8 +1,8 @@
 """A request: a prompt, the sequences that run for it, and the rules that end them."""
 
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -11,11 +11,12 @@ import numpy as np
 
 from hybridlm.decisions.answers import Decision, DecisionUsage, InputTokensDetails, answer
 from hybridlm.decisions.questions import Question
+from hybridlm.engine.branches import Branches
 from hybridlm.engine.constraints.matching import Constraint, Grammar
 from hybridlm.engine.detokenizer import Detokenizer
 from hybridlm.engine.model_info import ModelInfo
 from hybridlm.engine.reply_plan import ReplyPlan
-from hybridlm.engine.scoring import CandidateTrie, PromptScores, count_distinct_tokens
+from hybridlm.engine.scoring import CandidateTrie, PromptScores
 from hybridlm.inputs import TokenizedPrompt
 from hybridlm.inputs.images.prepared import PreparedImage
 from hybridlm.outputs import (
@@ -28,12 +29,9 @@ from hybridlm.outputs import (
     ranked_entry,
 )
 from hybridlm.runner.row_settings import Sampling, TokenRules
-from hybridlm.scheduler import Query, Sequence
+from hybridlm.scheduler import Sequence
 from hybridlm.scheduler.image_layout import cache_keys
 from hybridlm.scheduler.sequence import Miss
-
-_QUEUED_BRANCHES = 512
-"""A request queues further tries only while it has fewer branches, so others never wait behind all of a decision."""
 
 type Changes = dict[Sequence, Request]
 """The completions that have grown or ended. A request that scores candidates is listed once, when it ends."""
@@ -89,21 +87,13 @@ class Request:
 
         length = len(prompt.token_ids)
         max_length = min(length + (params.max_tokens or model.max_model_len), model.max_model_len)
-        self._keys = cache_keys(prompt.token_ids, prompt.images)
-        self._key_array = np.array(self._keys, np.int64)
         self.sequences: list[Sequence] = []
         self.num_unfinished = 0
-        self.heralds: deque[tuple[Sequence, CandidateTrie]] = deque()
-        """The tries that have no branches yet. Each has a sequence that shows the cache where they will fork off."""
-        tries = sorted(dict.fromkeys(candidates or ()), key=lambda trie: trie.stem)  # depth first
-        self.num_branches = sum(trie.num_branches for trie in tries)
-        self.num_tree_tokens = length + count_distinct_tokens(tries)
-        self.num_separate_tokens = sum(length + len(trie.stem) + trie.num_tokens for trie in candidates or ())
-        """What a prompt for each trie would compute."""
+        self.branches: Branches | None = None
         if candidates is None:
             self.sequences, self.num_unfinished = self._new_completions(max_length), params.n
         else:
-            self.heralds += [(self._new_branch(trie, [], []), trie) for trie in tries]
+            self.branches = Branches(candidates, prompt, self._sequence_maker(), model.max_num_seqs)
             self.unfold()
         self.constraints: dict[Sequence, Constraint] = {}
         if grammar is not None:
@@ -123,14 +113,24 @@ class Request:
         spans = [*self.prompt.images, *(span for trie in self.candidates or () for span in trie.images)]
         return [span.image for span in spans]
 
+    @property
+    def num_branches(self) -> int:
+        return self.branches.count if self.branches else 0
+
+    @property
+    def num_tree_tokens(self) -> int:
+        """The distinct tokens of its prompt and its tries."""
+        return len(self.prompt.token_ids) + (self.branches.num_tokens if self.branches else 0)
+
+    @property
+    def num_separate_tokens(self) -> int:
+        """What a prompt for each of its tries would compute."""
+        return sum(len(self.prompt.token_ids) + len(trie.stem) + trie.num_tokens for trie in self.candidates or ())
+
     def unfold(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Gives the next tries their branches, if there is room. Returns those, and the heralds that they replace."""
-        branches: list[Sequence] = []
-        heralds, room = [], max(_QUEUED_BRANCHES, 2 * self._model.max_num_seqs) - self.num_unfinished
-        while self.heralds and len(branches) < room:
-            herald, trie = self.heralds.popleft()
-            heralds.append(herald)
-            branches += [self._new_branch(trie, *branch) for branch in trie.branches()]
+        """As `Branches.unfold`. The new branches take the place of those in `sequences` that have their scores."""
+        assert self.branches is not None
+        branches, heralds = self.branches.unfold(self.num_unfinished)
         if branches:
             self.sequences = [each for each in self.sequences if each.finish_reason != "length"] + branches
             self.num_unfinished += len(branches)
@@ -244,33 +244,24 @@ class Request:
 
     def _new_completions(self, max_length: int) -> list[Sequence]:
         params, queries = self.params, [*self._prompt_scores.queries] if self._prompt_scores else []
-        shared = self._shared_fields() | {"images": self.prompt.images, "has_siblings": params.n > 1}
+        new = partial(self._sequence_maker(), images=self.prompt.images, has_siblings=params.n > 1, queries=queries)
         return [
-            Sequence(
-                max_length=max_length,
-                index=index,
-                queries=queries,
-                logprobs=None if params.logprobs is None else [],
-                **shared,
-            )
+            new(max_length=max_length, index=index, logprobs=None if params.logprobs is None else [])
             for index in range(params.n)
         ]
 
-    def _new_branch(self, trie: CandidateTrie, tokens: list[int], queries: list[Query]) -> Sequence:
-        tail, images = trie.stem + tokens, self.prompt.images + trie.images
-        max_length = len(self._keys) + len(tail) + 1
-        return Sequence(
-            max_length=max_length, tail=tail, queries=queries, images=images, draws=False, **self._shared_fields()
+    def _sequence_maker(self) -> Callable[..., Sequence]:
+        """It fills in the fields that all sequences of the request share."""
+        prompt = self.prompt
+        keys = cache_keys(prompt.token_ids, prompt.images)
+        return partial(
+            Sequence,
+            keys,
+            prompt_keys=np.array(keys, np.int64),
+            computed=self._computed,
+            miss=self._miss,
+            checkpoints=prompt.checkpoints,
+            boundary=prompt.boundary,
+            cache_salt=prompt.cache_salt,
+            private=not self._model.share_prefixes,
         )
-
-    def _shared_fields(self) -> dict[str, Any]:
-        return {
-            "tokens": self._keys,
-            "prompt_keys": self._key_array,
-            "computed": self._computed,
-            "miss": self._miss,
-            "checkpoints": self.prompt.checkpoints,
-            "boundary": self.prompt.boundary,
-            "cache_salt": self.prompt.cache_salt,
-            "private": not self._model.share_prefixes,
-        }

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import pairwise, takewhile
-from operator import eq
 
 from hybridlm.inputs.images import ImageSpan
 from hybridlm.outputs import CandidateScore, Logprob, ranked_entry
@@ -71,9 +69,3 @@ class CandidateTrie:
             logprobs = [query.logprobs[token] for query, token in zip(path, candidate, strict=True)]
             scores.append(CandidateScore(math.fsum(logprobs), list(candidate), logprobs))
         return scores
-
-
-def count_distinct_tokens(tries: list[CandidateTrie]) -> int:
-    """After the prompt, for tries in the order of their stems."""
-    shared = sum(sum(takewhile(bool, map(eq, one.stem, other.stem))) for one, other in pairwise(tries))
-    return sum(len(trie.stem) + trie.num_tokens for trie in tries) - shared
