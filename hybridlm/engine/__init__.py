@@ -1,5 +1,6 @@
 """The one way into the engine. `serving` imports this package and `hybridlm`, and nothing below them."""
 
+from hybridlm.decisions.answers import InputTokensDetails
 from hybridlm.decisions.inputs import as_inputs, read_input
 from hybridlm.decisions.prompts import with_question
 from hybridlm.decisions.questions import MAX_OPTIONS, MAX_QUESTIONS, Option, Question, read_question, read_questions
@@ -21,13 +22,14 @@ from hybridlm.engine.request import Request
 from hybridlm.engine.startup import start
 from hybridlm.engine.thread import EngineStopped
 from hybridlm.engine.tool_choice import constrains_calls
-from hybridlm.inputs import Prompt, Tokenizer
+from hybridlm.inputs import Prompt, Tokenizer, items
 from hybridlm.inputs.breakpoints import take_from_message
 from hybridlm.inputs.budget import Budget
 from hybridlm.inputs.chat import read_chat
 from hybridlm.inputs.images import PreprocessedImage
 from hybridlm.inputs.images.photos import as_file
 from hybridlm.inputs.images.prepared import PreparedImage
+from hybridlm.inputs.items import check_count, full_name
 from hybridlm.inputs.messages import prepare_message, take_images
 from hybridlm.inputs.prompt import (
     check_cache_salt,

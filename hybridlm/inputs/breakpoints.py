@@ -20,7 +20,7 @@ def take_from_message(message: Any, index: int) -> list[Path]:
     if not isinstance(message, dict):
         return []
     name = f"messages[{index}]"
-    at_end = _take(message, name)
+    at_end = take_checkpoint(message, name)
     at_end |= bool(_take_from_items(message, "tool_calls", name))
     places = _take_from_items(message, "content", name)
     content = message.get("content")
@@ -34,9 +34,9 @@ def take_from_message(message: Any, index: int) -> list[Path]:
 def take_from_tool(tool: dict[Any, Any], index: int) -> list[Path]:
     """Removes the keys in place. A template writes a tool in its own way, so its last string stands for its end."""
     function = tool.get("function")
-    is_marked = _take(tool, f"tools[{index}]")
+    is_marked = take_checkpoint(tool, f"tools[{index}]")
     if isinstance(function, dict):
-        is_marked |= _take(function, f"tools[{index}].function")
+        is_marked |= take_checkpoint(function, f"tools[{index}].function")
     if not is_marked:
         return []
     path = _last_string({"function": function} if isinstance(function, dict) else tool)
@@ -48,12 +48,13 @@ def _take_from_items(message: dict[Any, Any], key: str, name: str) -> list[int]:
     if isinstance(items, list) and any(isinstance(item, dict) and not _FORMS.keys().isdisjoint(item) for item in items):
         message[key] = items = [dict(item) if isinstance(item, dict) else item for item in items]
         for place, item in enumerate(items):
-            if isinstance(item, dict) and _take(item, f"{name}.{key}[{place}]"):
+            if isinstance(item, dict) and take_checkpoint(item, f"{name}.{key}[{place}]"):
                 places.append(place)
     return places
 
 
-def _take(fields: dict[Any, Any], name: str) -> bool:
+def take_checkpoint(fields: dict[Any, Any], name: str) -> bool:
+    """Removes the keys, and says whether there was one. An error begins with the name of the field at fault."""
     found = False
     for key, (required, expected) in _FORMS.items():
         if (value := fields.pop(key, None)) is None:

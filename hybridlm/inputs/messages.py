@@ -20,16 +20,23 @@ def take_images(messages: list[Any]) -> list[object]:
         if not isinstance(parts, list):
             continue
         for place, part in enumerate(parts):
-            if isinstance(part, dict) and _is_image(part):
-                image = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
-                image = image.get("url") if isinstance(image, dict) else image
-                if image is None:
-                    raise ValueError(f"An image part of messages[{index}] has no image, as 'image' or 'image_url'.")
-                for key in (key for key in _SIZE_KEYS if part.get(key) is not None):
-                    raise ValueError(f"{key} in an image part is not supported. Set the option mm_processor_kwargs.")
+            if isinstance(part, dict) and (image := image_of(part, f"An image part of messages[{index}]")) is not None:
                 images.append(image)
                 parts[place] = {"type": "image"}
     return images
+
+
+def image_of(part: dict[Any, Any], name: str) -> object | None:
+    """None for a part of another kind."""
+    if not _is_image(part):
+        return None
+    image = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    image = image.get("url") if isinstance(image, dict) else image
+    if image is None:
+        raise ValueError(f"{name} has no image, as 'image' or 'image_url'.")
+    for key in (key for key in _SIZE_KEYS if part.get(key) is not None):
+        raise ValueError(f"{key} in an image part is not supported. Set the option mm_processor_kwargs.")
+    return image
 
 
 def prepare_message(message: Any, index: int) -> dict[str, Any]:

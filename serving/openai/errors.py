@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+from hybridlm.engine import FieldError
 from serving.openai.fields import NAMES
 
 _MAX_MESSAGE = 2000
+_TOO_LONG = ("max_model_len leaves room", "too long for max_model_len", "do not fit max_model_len")
 _TYPES = ((401, "authentication_error"), (429, "rate_limit_error"))
 # A field such as `n` or `prompt` is also a word, so it counts only where the message is about it.
 _FIELD = re.compile(r"(?:^|^Prompt \d+: |^Each of )([a-z_]+)|\b([a-z]+(?:_[a-z]+)+|messages(?=\[))")
@@ -28,6 +30,6 @@ def as_api_error(error: ValueError) -> ApiError:
         return error
     message = str(error)
     named = (first or later for first, later in _FIELD.findall(message[:_MAX_MESSAGE]))
-    param = next((name for name in named if name in NAMES), None)
-    is_too_long = "max_model_len leaves room" in message or "too long for max_model_len" in message
+    param = error.param if isinstance(error, FieldError) else next((name for name in named if name in NAMES), None)
+    is_too_long = any(words in message for words in _TOO_LONG)
     return ApiError(message, param=param, code="context_length_exceeded" if is_too_long else None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from hybridlm import SamplingParams
 from hybridlm.engine import ModelInfo, RefusedConstraint, Request, RequestFactory
+from serving.jobs.feeder import num_prompt_logprobs
 from serving.openai.body import Body
 from serving.openai.chats import for_template
 
@@ -54,11 +55,3 @@ class RequestBuilder:
                 f"{self._max_entries:,}. Lower prompt_logprobs, logprobs or n, or send fewer prompts at once."
             )
         return request
-
-
-def num_prompt_logprobs(request: Request) -> int:
-    """At most, over all tokens of the prompt."""
-    params = request.params
-    if params.prompt_logprobs is None:
-        return 0
-    return max(0, len(request.prompt.token_ids) - params.prompt_logprob_start) * (params.prompt_logprobs + 1)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from hybridlm.engine import describe
+from hybridlm.engine import check_count, describe
 from serving.openai.errors import ApiError
 from serving.openai.responses_api.body import check_repeatable, member
 from serving.openai.responses_api.history import History, as_list
-from serving.openai.responses_api.items import Item, check_count, new_id, read_items
+from serving.openai.responses_api.items import Item, new_id, read_items
 from serving.openai.responses_api.store import Entry, Store, as_entry, size_of
 
 

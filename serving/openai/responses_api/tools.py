@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hybridlm.engine import describe
+from hybridlm.engine import describe, full_name
 from serving.openai import spelling
 from serving.openai.errors import ApiError
 
@@ -27,14 +27,6 @@ class Tools:
     def call_of(self, name: str) -> dict[str, str]:
         """The type and the names of the item for a call, which may be to a function that the model made up."""
         return self._calls.get(name, {"type": "function_call", "name": name})
-
-
-def full_name(named: Mapping[str, Any]) -> str:
-    return f"{named['namespace']}.{named['name']}" if named.get("namespace") else named["name"]
-
-
-def custom_arguments(text: str) -> str:
-    return json.dumps({"input": text}, ensure_ascii=False)
 
 
 def custom_input(arguments: str) -> str:

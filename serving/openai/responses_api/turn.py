@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hybridlm.engine import check_count
 from serving.openai import spelling
 from serving.openai.errors import ApiError
 from serving.openai.responses_api.body import chat_settings, member, repeated_settings
 from serving.openai.responses_api.events import Events
 from serving.openai.responses_api.history import History
-from serving.openai.responses_api.items import as_messages, check_count, new_id, read_items
+from serving.openai.responses_api.items import as_messages, new_id, read_items
 from serving.openai.responses_api.store import Store
 from serving.openai.responses_api.tools import Tools
 
