@@ -1,6 +1,6 @@
 """A small client for `hybridlm serve`, with the methods and results of `LLM`."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -8,8 +8,19 @@ from typing import Any, Self
 import grpc
 from tqdm.auto import tqdm
 
-from hybridlm import CandidateScore, Logprob, RequestOutput, SamplingParams, Stats
-from hybridlm.engine import Completions, Conversation, ParamsPerPrompt, Prompt, as_conversations, as_prompts, build_each
+from hybridlm import CandidateScore, Decision, Logprob, RequestOutput, SamplingParams, Stats
+from hybridlm.engine import (
+    Completions,
+    Conversation,
+    ParamsPerPrompt,
+    Prompt,
+    as_conversations,
+    as_inputs,
+    as_prompts,
+    build_each,
+    read_questions,
+)
+from serving.grpc.client_decisions import decide_request, read_decision
 from serving.grpc.client_messages import (
     Group,
     SharedImages,
@@ -105,6 +116,30 @@ class Client:
         with _bad_input_as_value_error():
             scores = self._stub.Score(request, **self._call_options).scores
         return [CandidateScore(each.logprob, list(each.token_ids), list(each.token_logprobs)) for each in scores]
+
+    def decide(
+        self,
+        inputs: str | Iterable[Any],
+        questions: Iterable[Mapping[str, Any]],
+        *,
+        cache_salt: str | None = None,
+        use_tqdm: bool = False,
+        request_id: str = "",
+    ) -> list[Decision]:
+        """As `LLM.decide`. The inputs go as one group, and `request_id` names the whole call."""
+        asked = read_questions(questions)
+        request = decide_request(as_inputs(inputs), asked, cache_salt)
+        if not request.inputs:
+            return []
+        request.inputs[0].request_id = request_id
+        call = self._stub.Decide(request, **self._call_options)
+        try:
+            with _bad_input_as_value_error():
+                progress = tqdm(call, total=len(request.inputs), desc="Deciding", unit="input", disable=not use_tqdm)
+                responses = sorted(progress, key=lambda response: response.input_index)
+        finally:
+            call.cancel()
+        return [read_decision(response, asked) for response in responses]
 
     def abort(self, *request_ids: str) -> None:
         self._stub.Abort(pb.AbortRequest(request_ids=request_ids), **self._call_options)

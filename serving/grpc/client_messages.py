@@ -81,7 +81,7 @@ def chat_fields(
     check_cache_salt(cache_salt)
     boolean("parallel_tool_calls", parallel_tool_calls)
     chat = pb.Chat(
-        messages=[_chat_message(shared, message, index) for index, message in enumerate(messages)],
+        messages=[chat_message(shared, message, index) for index, message in enumerate(messages)],
         tools_json=[_json("tools", tool) for tool in tools or ()],
         tool_choice_json="" if tool_choice is None else _json("tool_choice", tool_choice),
         parallel_tool_calls=None if parallel_tool_calls else False,  # a server of the first release lacks the field
@@ -133,7 +133,7 @@ def token_logprobs(message: pb.TokenLogprobs) -> dict[int, Logprob]:
     return {entry.token_id: _logprob(entry) for entry in message.entries}
 
 
-def _chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessage:
+def chat_message(shared: SharedImages, given: Any, index: int) -> pb.ChatMessage:
     fields = prepare_message(given.model_dump() if hasattr(given, "model_dump") else given, index)
     checkpoints = set(take_from_message(fields, index))
     for alias in fields.keys() & {"thinking", "reasoning"}:  # transformers takes these too

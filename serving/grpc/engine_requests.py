@@ -39,10 +39,10 @@ def _prompt(message: Prompted, shared_images: list[bytes], max_model_len: int) -
             raise ValueError("checkpoint_positions is not supported for a chat. Put a marker in a message.")
         if "images" in fields:
             raise ValueError("images is not supported for a chat. Put each image in a part of a message.")
-        messages = [_chat_message(each, shared_images) for each in message.chat.messages]
+        messages = [chat_message(each, shared_images) for each in message.chat.messages]
         return messages, {"cache_salt": salt, **_chat_options(message.chat)}
     prompt = {"checkpoint_positions": list(message.checkpoint_positions), "cache_salt": salt}
-    prompt["multi_modal_data"] = {"image": [_image_file(shared_images, image) for image in message.images]}
+    prompt["multi_modal_data"] = {"image": [image_file(shared_images, image) for image in message.images]}
     if "text" in fields:
         prompt["prompt"] = fields["text"]
     elif "token_ids" in fields:
@@ -64,7 +64,7 @@ def _chat_options(chat: pb.Chat) -> dict[str, Any]:
     }
 
 
-def _chat_message(message: pb.ChatMessage, shared_images: list[bytes]) -> dict[str, Any]:
+def chat_message(message: pb.ChatMessage, shared_images: list[bytes]) -> dict[str, Any]:
     fields = {"content": "", **set_fields(message)}
     if parts := fields.pop("parts", None):
         if fields["content"]:
@@ -77,7 +77,7 @@ def _chat_message(message: pb.ChatMessage, shared_images: list[bytes]) -> dict[s
 
 def _content_part(part: pb.ContentPart, shared_images: list[bytes]) -> dict[str, Any]:
     if "image" in set_fields(part):
-        return {"type": "image", "image": _image_file(shared_images, part.image)}
+        return {"type": "image", "image": image_file(shared_images, part.image)}
     return {"type": "text", "text": part.text}
 
 
@@ -85,7 +85,7 @@ def _breakpoint(message: pb.ChatMessage | pb.ContentPart) -> dict[str, Any]:
     return {"prompt_cache_breakpoint": {"mode": "explicit"}} if message.checkpoint else {}
 
 
-def _image_file(shared_images: list[bytes], image: pb.Image) -> bytes:
+def image_file(shared_images: list[bytes], image: pb.Image) -> bytes:
     if "shared_index" not in set_fields(image):
         return image.content
     if image.shared_index >= len(shared_images):

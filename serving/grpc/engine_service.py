@@ -3,15 +3,16 @@
 import asyncio
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import aclosing
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 
-from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from hybridlm import CompletionOutput, Logprob
 from hybridlm.engine import Engine, Options, Request, Update
 from serving.grpc.client_messages import settings_message
+from serving.grpc.decision_requests import decide_response, read_decide_request
 from serving.grpc.engine_requests import (
     CallSettings,
     generate_submissions,
@@ -22,11 +23,10 @@ from serving.grpc.engine_requests import (
 from serving.grpc.messages import set_fields
 from serving.proto import hybridlm_pb2 as pb
 from serving.proto.hybridlm_pb2_grpc import EngineServicer
-from serving.server.dispatcher import Dispatcher
-from serving.server.refusal import Refusal, invalid
+from serving.server.deciding import decide
+from serving.server.dispatcher import BRANCHES_PER_SEQUENCE, Dispatcher, check_scored
+from serving.server.refusal import invalid
 
-# A candidate leaves its seat as soon as its prefill ends. Counted as completions, a thousand would fill the queue.
-_CANDIDATES_PER_SEQUENCE = 8
 _FEW_CANDIDATES = 32
 _PART_BYTES = 1 << 20  # clients take 4 MiB by default, and a response may have the prompt's ids too
 _FRAME_BYTES = 4  # an item's tag and length
@@ -53,15 +53,19 @@ class EngineService(EngineServicer):
 
     async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.ScoreResponse:
         submission, count = score_submission(request), len(request.candidates)
-        room = max(1, math.ceil(count / _CANDIDATES_PER_SEQUENCE))
+        room = max(1, math.ceil(count / BRANCHES_PER_SEQUENCE))
         slow = has_images(request) or count > _FEW_CANDIDATES
         async with self._dispatcher.open([submission], request.ByteSize(), slow_to_build=slow, room=room) as call:
-            end = (await call.read())[0].deltas[0].finish_reason
-            if end == "abort":
-                raise Refusal(StatusCode.ABORTED, "The request was aborted before its candidates were scored.")
-            if end == "error":
-                raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
+            check_scored((await call.read())[0], "candidates")
             return await asyncio.to_thread(_score_response, call.requests[0])
+
+    async def Decide(self, request: pb.DecideRequest, context: ServicerContext) -> None:
+        self._dispatcher.check_fits(len(request.inputs))
+        inputs, questions = await asyncio.to_thread(read_decide_request, request)
+        reads = decide(self._dispatcher, inputs, questions, request.cache_salt or None, request.ByteSize())
+        async with aclosing(reads):
+            async for decided in reads:
+                await context.write(await asyncio.to_thread(decide_response, decided, self._name))
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         self._dispatcher.abort(request.request_ids)

@@ -18,7 +18,7 @@ type Gate = Callable[[ServicerContext], bool]
 """Whether the caller may use the engine."""
 
 _OPEN_TO_ALL = ("/grpc.health.", "/grpc.reflection.")  # Kubernetes probes can send no key
-_QUEUED = ("/Generate", "/GenerateGroup", "/Score")
+_QUEUED = ("/Generate", "/GenerateGroup", "/Score", "/Decide")
 
 
 def key_gate(settings: Settings) -> Gate:

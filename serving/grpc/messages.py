@@ -13,6 +13,7 @@ from serving.server.refusal import invalid
 from serving.server.stop_strings import check_stop
 
 _MAX_FIELDS = 1 << 18
+_MAX_DECIDE_FIELDS = 1 << 19  # 400 questions with 255 described choices have over 300,000
 _MAX_NUMBER_LIST_BYTES = 4 << 20
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5  # wire types
 
@@ -33,14 +34,15 @@ async def parse[Parsed: Message](raw: bytes, deserialize: Callable[[bytes], Pars
 
 def _check_size(raw: bytes, root: Descriptor) -> None:
     count, unread = 0, [(root, 0, len(raw))]
+    most = _MAX_DECIDE_FIELDS if root.name == "DecideRequest" else _MAX_FIELDS
     while unread:
         descriptor, position, end = unread.pop()
         while position < end:
             tag, position = _varint(raw, position)
             field, wire_type = descriptor.fields_by_number.get(tag >> 3), tag & 7
             name = f"{field.name if field else tag >> 3} of {descriptor.name}"
-            if (count := count + 1) > _MAX_FIELDS:
-                raise invalid(f"The message is too large: it has over {_MAX_FIELDS} fields, such as {name}.")
+            if (count := count + 1) > most:
+                raise invalid(f"The message is too large: it has over {most} fields, such as {name}.")
             if wire_type == _VARINT:
                 _, position = _varint(raw, position)
             elif wire_type in (_FIXED32, _FIXED64):

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 
 from serving.http import (
     completion_routes,
+    decision_routes,
     gateway_routes,
     responses_routes,
     router_routes,
@@ -24,6 +25,7 @@ def new_app(backend: Backend) -> ASGIApp:
     routes = [
         *completion_routes.routes(backend),
         *responses_routes.routes(backend),
+        *decision_routes.routes(backend),
         *status_routes.routes(backend),
         *tokenizer_routes.routes(backend),
         *router_routes.routes(backend),

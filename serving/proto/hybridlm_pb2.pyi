@@ -327,6 +327,130 @@ class CandidateScore(_message.Message):
     token_logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, logprob: _Optional[float] = ..., token_ids: _Optional[_Iterable[int]] = ..., token_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
+class DecideRequest(_message.Message):
+    __slots__ = ("inputs", "questions", "cache_salt", "shared_images")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[DecisionInput]
+    questions: _containers.RepeatedCompositeFieldContainer[Question]
+    cache_salt: str
+    shared_images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[DecisionInput, _Mapping]]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., shared_images: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class DecisionInput(_message.Message):
+    __slots__ = ("request_id", "text", "messages")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    text: str
+    messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
+    def __init__(self, request_id: _Optional[str] = ..., text: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ...) -> None: ...
+
+class Question(_message.Message):
+    __slots__ = ("name", "instructions", "parts", "predicate", "choice", "score")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTIONS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PREDICATE_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    instructions: str
+    parts: _containers.RepeatedCompositeFieldContainer[ContentPart]
+    predicate: PredicateQuestion
+    choice: ChoiceQuestion
+    score: ScoreQuestion
+    def __init__(self, name: _Optional[str] = ..., instructions: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ..., predicate: _Optional[_Union[PredicateQuestion, _Mapping]] = ..., choice: _Optional[_Union[ChoiceQuestion, _Mapping]] = ..., score: _Optional[_Union[ScoreQuestion, _Mapping]] = ...) -> None: ...
+
+class PredicateQuestion(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ChoiceQuestion(_message.Message):
+    __slots__ = ("choices",)
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    choices: _containers.RepeatedCompositeFieldContainer[ChoiceOption]
+    def __init__(self, choices: _Optional[_Iterable[_Union[ChoiceOption, _Mapping]]] = ...) -> None: ...
+
+class ChoiceOption(_message.Message):
+    __slots__ = ("text", "boolean", "description")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    BOOLEAN_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    boolean: bool
+    description: str
+    def __init__(self, text: _Optional[str] = ..., boolean: _Optional[bool] = ..., description: _Optional[str] = ...) -> None: ...
+
+class ScoreQuestion(_message.Message):
+    __slots__ = ("levels",)
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    levels: _containers.RepeatedCompositeFieldContainer[ScoreLevel]
+    def __init__(self, levels: _Optional[_Iterable[_Union[ScoreLevel, _Mapping]]] = ...) -> None: ...
+
+class ScoreLevel(_message.Message):
+    __slots__ = ("label", "description")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    description: str
+    def __init__(self, label: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+
+class DecideResponse(_message.Message):
+    __slots__ = ("request_id", "input_index", "answers", "model", "input_tokens", "cached_tokens")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    INPUT_INDEX_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    input_index: int
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    model: str
+    input_tokens: int
+    cached_tokens: int
+    def __init__(self, request_id: _Optional[str] = ..., input_index: _Optional[int] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., input_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("predicate", "choice", "score")
+    PREDICATE_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    predicate: PredicateAnswer
+    choice: ChoiceAnswer
+    score: ScoreAnswer
+    def __init__(self, predicate: _Optional[_Union[PredicateAnswer, _Mapping]] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ...) -> None: ...
+
+class PredicateAnswer(_message.Message):
+    __slots__ = ("probability",)
+    PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    probability: float
+    def __init__(self, probability: _Optional[float] = ...) -> None: ...
+
+class ChoiceAnswer(_message.Message):
+    __slots__ = ("choice_index", "confidence", "probabilities")
+    CHOICE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    choice_index: int
+    confidence: float
+    probabilities: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, choice_index: _Optional[int] = ..., confidence: _Optional[float] = ..., probabilities: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ScoreAnswer(_message.Message):
+    __slots__ = ("score", "confidence", "probabilities")
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    score: float
+    confidence: float
+    probabilities: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, score: _Optional[float] = ..., confidence: _Optional[float] = ..., probabilities: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class AbortRequest(_message.Message):
     __slots__ = ("request_ids",)
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]

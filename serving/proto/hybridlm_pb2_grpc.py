@@ -49,6 +49,11 @@ class EngineStub:
                 request_serializer=serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Decide = channel.unary_stream(
+                '/hybridlm.v1.Engine/Decide',
+                request_serializer=serving_dot_proto_dot_hybridlm__pb2.DecideRequest.SerializeToString,
+                response_deserializer=serving_dot_proto_dot_hybridlm__pb2.DecideResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/hybridlm.v1.Engine/Abort',
                 request_serializer=serving_dot_proto_dot_hybridlm__pb2.AbortRequest.SerializeToString,
@@ -96,9 +101,17 @@ class EngineServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Decide(self, request, context):
+        """Asks the same questions of each input. There is one response for each input, in the order in which they finish.
+        If one input is refused, none runs. Cancelling the call frees them all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
-        """Ends requests by id. A generating call ends normally, with the finish reason ABORT, and a Score call with the
-        status ABORTED. An unknown id does nothing.
+        """Ends requests by id. A generating call ends normally, with the finish reason ABORT, and a Score or Decide call
+        with the status ABORTED. An unknown id does nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,6 +153,11 @@ def add_EngineServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.FromString,
                     response_serializer=serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Decide': grpc.unary_stream_rpc_method_handler(
+                    servicer.Decide,
+                    request_deserializer=serving_dot_proto_dot_hybridlm__pb2.DecideRequest.FromString,
+                    response_serializer=serving_dot_proto_dot_hybridlm__pb2.DecideResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -243,6 +261,33 @@ class Engine:
             '/hybridlm.v1.Engine/Score',
             serving_dot_proto_dot_hybridlm__pb2.ScoreRequest.SerializeToString,
             serving_dot_proto_dot_hybridlm__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decide(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hybridlm.v1.Engine/Decide',
+            serving_dot_proto_dot_hybridlm__pb2.DecideRequest.SerializeToString,
+            serving_dot_proto_dot_hybridlm__pb2.DecideResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from grpc import StatusCode
 
 from hybridlm import AsyncLLM
-from hybridlm.engine import Call, SlowReader, Submission
+from hybridlm.engine import Call, SlowReader, Submission, Update
 from serving.server.metrics import RequestMetrics
 from serving.server.refusal import Refusal, invalid
 from serving.server.request_log import log_request, log_unbuilt
@@ -17,7 +17,17 @@ from serving.server.settings import Settings
 
 _MAX_ID_LENGTH = 256
 _MAX_UNREAD_BYTES = 64 << 20
-_GRPC = MappingProxyType({"route": "grpc"})
+GRPC = MappingProxyType({"route": "grpc"})
+BRANCHES_PER_SEQUENCE = 8
+"""A candidate or an option leaves its seat as its prefill ends. As completions, a thousand would fill the queue."""
+
+
+def check_scored(last: Update, what: str) -> None:
+    """Of a request that scores `what`, and has one update."""
+    if (end := last.deltas[0].finish_reason) == "abort":
+        raise Refusal(StatusCode.ABORTED, f"The request was aborted before its {what} were scored.")
+    if end == "error":
+        raise Refusal(StatusCode.INTERNAL, "The model's logits for this request are not finite.")
 
 
 class Dispatcher:
@@ -65,7 +75,7 @@ class Dispatcher:
         *,
         slow_to_build: bool,
         room: int = 0,
-        origin: Mapping[str, str] = _GRPC,
+        origin: Mapping[str, str] = GRPC,
     ) -> AsyncIterator[Call]:
         """Queue requests together. Leaving the block, in any way, frees them and their room in the queue.
 

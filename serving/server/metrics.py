@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from hybridlm import Stats
 from hybridlm.engine import Delta, MissReason, Request
+from serving.server.request_log import num_prompt_tokens
 
 _SECONDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
 _COUNTERS = (
@@ -104,8 +105,8 @@ class RequestMetrics:
         self.refused.labels(self.model, code).inc()
 
     def _count_prompt(self, request: Request) -> None:
-        for counter in (self.prompt_tokens, self.queried_tokens):
-            counter.inc(len(request.prompt.token_ids))
+        self.prompt_tokens.inc(num_prompt_tokens(request))
+        self.queried_tokens.inc(len(request.prompt.token_ids))
 
 
 class EngineMetrics(Collector):

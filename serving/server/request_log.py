@@ -14,6 +14,11 @@ _PLAIN = re.compile(r"[\w./:,-]+", re.ASCII)
 _MAX_VALUE_LENGTH = 256
 
 
+def num_prompt_tokens(request: Request) -> int:
+    """Those of a decision are the ones that its reply reports: the input, its questions and their options."""
+    return request.num_tree_tokens if request.questions else len(request.prompt.token_ids)
+
+
 def log_request(origin: Mapping[str, object], request: Request, end: str | None) -> None:
     """`end` is given for a request whose call ended before it did."""
     sequences, metrics = request.sequences, request.metrics
@@ -25,7 +30,7 @@ def log_request(origin: Mapping[str, object], request: Request, end: str | None)
             "id": request.request_id,
             **origin,
             "end": end or ",".join(sorted({each.finish_reason or "abort" for each in sequences})),
-            "prompt_tokens": len(request.prompt.token_ids),
+            "prompt_tokens": num_prompt_tokens(request),
             "cached_tokens": request.num_cached_tokens,
             "completion_tokens": 0 if request.candidates is not None else sum(len(each.answer) for each in sequences),
             "miss": metrics.miss_reason or "none",
