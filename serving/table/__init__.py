@@ -1,0 +1,1 @@
+"""`hybridlm ask`: a table and a file of questions in, the table with the answers out."""
