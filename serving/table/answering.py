@@ -1,6 +1,7 @@
 """Asks one engine every question about each row. A row's requests are submitted together, so they share its input."""
 
 import json
+import re
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ MAX_ANSWER_TOKENS = 512
 _DECIMALS = 4
 """Further digits depend on what else was in the batch."""
 _MAX_ERROR = 2000
+_PLACE = re.compile(r"^questions\[\d+\] \((.*?)\): ")
+"""How the engine names a question. It is not given the extracts, so its count is not the file's."""
 
 
 class Answered(NamedTuple):
@@ -69,7 +72,8 @@ class Answerer:
                 else:
                     self._engine.factory.decide(messages, [question])
             except ValueError as error:
-                raise ValueError(f"The question {describe(name)} cannot be asked of any row. {error}") from None
+                cause = _PLACE.sub("", str(error))
+                raise ValueError(f"The question {describe(name)} cannot be asked of any row. {cause}") from None
 
     def _task(self, number: int, row: RowInput) -> _Task:
         if not row.text.strip() and row.image is None:
@@ -78,8 +82,10 @@ class Answerer:
         try:
             decision = [self._engine.factory.decide(messages, self._decided)] if self._decided else []
             return _Task(number, decision + [self._extraction(messages, *extract) for extract in self._extracts])
+        except ValueError as error:
+            return _Task(number, [], _PLACE.sub(r"Question \1: ", str(error)))
         except Exception as error:  # of any kind, or one row could stop the job at every resume
-            return _Task(number, [], str(error) if isinstance(error, ValueError) else summarize(error))
+            return _Task(number, [], summarize(error))
 
     def _extraction(self, messages: list[dict[str, Any]], question: Extract, params: SamplingParams) -> Request:
         chat = with_question(messages, question.instructions)

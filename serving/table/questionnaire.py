@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hybridlm import StructuredOutputsParams
-from hybridlm.engine import Question, describe, read_question, unsupported, utf8
+from hybridlm.engine import MAX_QUESTIONS, Question, describe, read_question, unsupported, utf8
 from serving.table.row_inputs import RowInput, RowReader, folded
 
 __all__ = ["ERROR_COLUMN", "Extract", "Questionnaire", "RowInput", "confidence_column", "load_questions"]
 
 ERROR_COLUMN = "error"
-MAX_QUESTIONS = 400
 _TYPES = ("predicate", "choice", "score", "extract")
 _EXTRACT_KEYS = ("type", "name", "instructions", "schema")
 
