@@ -13,6 +13,8 @@ MAX_BYTES = 256 << 20
 MIN_WAITING = 8
 """Whatever their size, or a long prompt could be computed before the next one that shares it is known."""
 _LOGPROB_BYTES = _LISTED_TOKEN_BYTES = 100
+_BRANCH_BYTES = 1500
+"""Of an option of a decision, with its queries, whether or not it is queued yet."""
 
 
 class Task(Protocol):
@@ -25,9 +27,8 @@ class Task(Protocol):
 class Feeder[T: Task]:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Request, T] = {}
+        self._open: dict[Request, tuple[T, int]] = {}  # with the bytes that it holds, besides images
         self._images: Counter[PreparedImage] = Counter()  # requests with the same image hold one copy
-        self._num_sequences = 0
         self._num_bytes = 0
 
     def run(self, tasks: Iterable[T]) -> Generator[T]:
@@ -46,8 +47,10 @@ class Feeder[T: Task]:
                 if not self._open:
                     return
                 for request in self._engine.step().values():
-                    if not request.num_unfinished and (task := self._open.pop(request, None)) is not None:
-                        self._account(request, -1)
+                    if not request.num_unfinished and request in self._open:
+                        task, num_bytes = self._open.pop(request)
+                        self._num_bytes -= num_bytes
+                        self._count_images(request, -1)
                         # From the end, as requests mostly finish in their order.
                         if not any(each in self._open for each in reversed(task.requests)):
                             yield task
@@ -55,26 +58,32 @@ class Feeder[T: Task]:
             self._engine.abort(self._open)
 
     def _has_room(self) -> bool:
-        waiting = self._num_sequences - self._engine.stats().running_sequences
+        waiting = self._engine.stats().waiting_sequences  # a large decision queues its branches a part at a time
         return waiting < MIN_WAITING or (waiting < MAX_WAITING and self._num_bytes < MAX_BYTES)
 
     def _submit(self, task: T) -> None:
         for request in task.requests:
-            self._open[request] = task
-            self._account(request, 1)
+            num_bytes = _bytes_of(request)
+            self._open[request] = task, num_bytes
+            self._num_bytes += num_bytes
+            self._count_images(request, 1)
         self._engine.submit(task.requests)
 
-    def _account(self, request: Request, sign: int) -> None:
-        self._num_sequences += sign * request.params.n
-        # A token is a Python integer, with a place in the text, the tree and two lists, and one more per completion.
-        self._num_bytes += sign * len(request.prompt.token_ids) * (64 + 8 * request.params.n)
-        self._num_bytes += sign * (_LOGPROB_BYTES * num_prompt_logprobs(request) + _settings_bytes(request.params))
-        for _, image in request.prompt.images:
+    def _count_images(self, request: Request, sign: int) -> None:
+        for image in request.images:
             was_held = image in self._images
             self._images[image] += sign
             if not self._images[image]:
                 del self._images[image]
             self._num_bytes += ((image in self._images) - was_held) * image.patches.nbytes
+
+
+def _bytes_of(request: Request) -> int:
+    # A token is a Python integer, with a place in the text, the tree and two lists, and one more per completion.
+    tokens = request.num_tree_tokens * (64 + 8 * request.params.n)
+    # A branch that waits shares the prompt, but lists its question's tokens again.
+    branches = _BRANCH_BYTES * request.num_branches + 8 * sum(len(each.tail) for each in request.sequences)
+    return tokens + branches + _LOGPROB_BYTES * num_prompt_logprobs(request) + _settings_bytes(request.params)
 
 
 def num_prompt_logprobs(request: Request) -> int:

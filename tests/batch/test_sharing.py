@@ -61,24 +61,53 @@ def test_the_batch_stays_full_where_a_window_ends(job, engine):
     assert steps[0] == steps[1]
 
 
-@pytest.mark.parametrize(
-    ("num_tokens", "num_images", "expected"), [(10, 0, 2048), (100_000, 0, 38), (10, 1, 2048), (10, 5000, 8)]
-)
-def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, expected):
-    class Stub:
-        def __init__(self, **attributes):
-            vars(self).update(attributes)
+class Stub:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def num_queued(requests):
+    """Before the first step."""
 
     def first_step():
         raise InterruptedError
 
-    images = [Stub(patches=Stub(nbytes=50 << 20)) for _ in range(num_images)]
-    prompts = (
-        Stub(token_ids=range(num_tokens), images=[(0, images[index % num_images])] if images else [])
-        for index in range(5000)
-    )
-    params, queued = SamplingParams(), []
-    engine = Stub(stats=lambda: Stub(running_sequences=0), submit=queued.extend, step=first_step, abort=len)
+    def submit(requests):
+        stats.waiting_sequences += sum(len(request.sequences) for request in requests)
+        queued.extend(requests)
+
+    queued, stats = [], Stub(waiting_sequences=0)
+    engine = Stub(stats=lambda: stats, submit=submit, step=first_step, abort=len)
     with pytest.raises(InterruptedError):
-        next(Feeder(engine).run(Stub(requests=[Stub(params=params, prompt=prompt)]) for prompt in prompts))
-    assert len(queued) == expected
+        next(Feeder(engine).run(Stub(requests=[request]) for request in requests))
+    return len(queued)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "num_images", "expected"), [(10, 0, 2048), (100_000, 0, 38), (10, 1, 2048), (10, 5000, 8)]
+)
+def test_the_queue_is_bounded_by_count_and_by_memory(num_tokens, num_images, expected):
+    images = [Stub(patches=Stub(nbytes=50 << 20)) for _ in range(num_images)]
+    common = {
+        "params": SamplingParams(),
+        "num_tree_tokens": num_tokens,
+        "num_branches": 0,
+        "sequences": [Stub(tail=[])],
+    }
+    requests = (Stub(**common, images=[images[index % num_images]] if images else []) for index in range(5000))
+    assert num_queued(requests) == expected
+
+
+@pytest.mark.parametrize(
+    ("num_branches", "question_tokens", "expected"), [(32, 20, 64), (5000, 20, 4), (100_000, 20, 2), (512, 40_000, 2)]
+)
+def test_a_decision_counts_with_its_branches(num_branches, question_tokens, expected):
+    """The first two fill the queue, and the others the memory."""
+    sequences = [Stub(tail=range(question_tokens))] * min(num_branches, 512)
+    common = {"params": SamplingParams(), "num_tree_tokens": question_tokens + num_branches, "images": []}
+    assert num_queued(Stub(**common, num_branches=num_branches, sequences=sequences) for _ in range(100)) == expected
+
+
+def test_a_task_without_requests_comes_back_at_once(engine):
+    tasks = [Stub(requests=[]), Stub(requests=[])]
+    assert list(Feeder(engine).run(tasks)) == tasks
