@@ -14,7 +14,10 @@ from hybridlm.options import Options
 from tests.demo import demo_llm
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / name for name in ("README.md", "docs/async.md", "docs/scoring.md", "docs/structured-outputs.md")]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ("async", "decisions", "scoring", "structured-outputs")),
+]
 
 
 def code_of(path):

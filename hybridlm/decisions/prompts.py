@@ -21,7 +21,7 @@ from hybridlm.replies.syntax import Syntax
 _SEPARATOR = "\n"
 _TAG = "QUESTION_HERE"
 _NO_THINKING = {"enable_thinking": False}
-_SECONDS_PER_TEXT, _SECONDS_PER_CHARACTER = 1e-4, 1e-6
+_SECONDS_PER_OPTION, _SECONDS_PER_CHARACTER = 1e-4, 1e-6
 
 
 class EncodedQuestion(NamedTuple):
@@ -62,6 +62,7 @@ class DecisionEncoder:
         cache_salt: str | None,
         budget: Budget,
     ) -> tuple[TokenizedPrompt, list[EncodedQuestion]]:
+        budget.spend(_SECONDS_PER_OPTION * sum(len(question.options) for question in questions))
         prompt, closing = self._encoder.encode_chat_until(
             with_question(messages, _TAG), _TAG, cache_salt=cache_salt, budget=budget, chat_template_kwargs=_NO_THINKING
         )
@@ -84,8 +85,7 @@ class DecisionEncoder:
         images = [part["image"] for part in phrase.parts if not isinstance(part, str)]
         self._encoder.check_image_count(len(prompt.images) + len(images))
         text = "".join(part if isinstance(part, str) else self._image_text for part in phrase.parts)
-        characters = len(text) + sum(map(len, phrase.spellings))
-        budget.spend(_SECONDS_PER_TEXT * len(phrase.spellings) + _SECONDS_PER_CHARACTER * characters)
+        budget.spend(_SECONDS_PER_CHARACTER * len(text))
         token_ids, spans = self._encoder.encode_after(prompt, text + closing + phrase.opening, images, budget)
         room = self._max_model_len - len(prompt.token_ids) - len(token_ids)
         options: dict[tuple[int, ...], str] = {}

@@ -48,7 +48,7 @@ def fresh(engine):
 
 
 def whole_prompts(llm, messages, question):
-    """For each option, the ids of a chat that asks only this question and is answered with it, and where that starts."""
+    """For each option, the ids of a chat that asks only this question and gets that answer, and where it starts."""
     tokenizer, phrase = llm.get_tokenizer(), Wording().phrase(read_question(question, "question"))
     text = "".join(part if isinstance(part, str) else IMAGE_TEXT for part in phrase.parts)
     chat = tokenizer.apply_chat_template(
