@@ -87,8 +87,8 @@ def _read_part(given: object, name: str, role: str) -> Item:
         image = None if "file_id" in part else image_of(part, name)
     except ValueError as error:
         raise FieldError(str(error), name) from None
-    if image is not None:
-        return {"type": "input_image", "image_url": image, "detail": part.get("detail", "auto")} | checkpoint
+    if image is not None:  # the engine's options set an image's size, whatever its detail is
+        return {"type": "input_image", "image_url": image, "detail": "auto"} | checkpoint
     return items.read_part({"type": "text"} | part, name, role) | checkpoint
 
 

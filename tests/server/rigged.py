@@ -33,6 +33,9 @@ def rig(folder):
     RequestFactory.from_prompt = holding(
         "tokenizing", RequestFactory.from_prompt, lambda _, prompt, *rest, **keywords: "HOLD" in str(prompt)
     )
+    RequestFactory.decide = holding(
+        "tokenizing", RequestFactory.decide, lambda _, messages, *rest, **keywords: "HOLD" in str(messages)
+    )
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from PIL import Image
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated import common_pb2
 
-from hybridlm import SamplingParams
+from hybridlm import LLM, SamplingParams
 from serving.proto import hybridlm_pb2 as pb
-from tests.demo import MARKER
+from tests.demo import LIMITS, MARKER
 from tests.inputs.support import transformers_pixels
 from tests.photos import (
     SLOT,
@@ -25,6 +25,7 @@ from tests.photos import (
     recorded_chat,
     recorded_image_prompts,
 )
+from tests.server import decisions
 from tests.server.support import Server, status
 from tests.vision_model import IMAGE_PAD, IMAGE_TEXT, write_vision_model
 
@@ -242,3 +243,29 @@ def test_bad_media_on_vllms_protocol_is_named(server, fields, cause):
 def test_bad_images_on_our_service_are_named(server, fields, cause):
     with status("INVALID_ARGUMENT", cause):
         list(server.engine.Generate(pb.GenerateRequest(**fields)))
+
+
+def test_a_decision_with_images_is_the_same_over_http_over_grpc_and_in_process(server, folder, tmp_path):
+    def asked(listing, sample):
+        given = [{"role": "user", "content": [listing, {"type": "input_text", "text": "A kettle."}]}]
+        parts = [{"type": "input_image", "image_url": sample}, {"type": "input_text", "text": "Is it this one?"}]
+        return given, [decisions.ASKED[0], {"type": "predicate", "instructions": parts}]
+
+    (path := tmp_path / "listing.png").write_bytes(FILE)
+    sample, llm = photo(64, 96, seed=1), LLM(folder, enforce_eager=True, dtype="float32", **LIMITS)
+    in_python = asked({"type": "image", "image": path}, sample)
+    [local] = llm.decide(*in_python, use_tqdm=False)
+    decisions.assert_same(server.client.decide(*in_python)[0], local)
+    listing = {"type": "input_image", "image_url": data_url(FILE), "detail": "high"}
+    decisions.assert_same(decisions.over_http(server, *asked(listing, data_url(file_bytes(sample)))), local)
+    with pytest.raises(AssertionError):
+        decisions.assert_same(decisions.over_http(server, *asked(listing, data_url(FILE))), local)
+
+    for param, arguments in [
+        ("input", asked(listing | {"image_url": str(path)}, data_url(FILE))),
+        ("questions[1]", asked(listing, str(path))),
+        ("questions[1]", asked(listing, f"{server.base_url}/models")),
+    ]:
+        with pytest.raises(openai.BadRequestError, match="data URL") as caught:
+            decisions.over_http(server, *arguments)
+        assert caught.value.param == param

@@ -152,7 +152,8 @@ def test_tls_and_the_key_cover_both_services_and_http(launch, tmp_path):
 
     for path in ("/health", "/metrics", "/v1/models", "/v1/models/demo"):
         assert (status_without_key("GET", path), status_without_key("POST", path)) == (200, 401)
-    for path in ("/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize", "/v1/messages", "/nonesuch"):
+    answering = ("/v1/chat/completions", "/v1/responses", "/v1/decisions", "/v1/messages")
+    for path in (*answering, "/tokenize", "/detokenize", "/nonesuch"):
         assert status_without_key("POST", path) == 401
     with closing(HTTPSConnection(urlsplit(server.base_url).netloc, context=trust)) as connection:
         fields = {"model": "demo", "text": prompt, "sampling_params": {"temperature": 0}}
