@@ -66,7 +66,9 @@ def _parser() -> ArgumentParser:
         metavar="LINES",
         help="how many lines are sorted by prefix at a time; default: %(default)s",
     )
-    for command in (demo, generate, chat, batch):
+    ask = add_command("ask", _ask, "ask the same questions about every row of a table")
+    _add_ask_flags(ask)
+    for command in (demo, generate, chat, batch, ask):
         add_engine_flags(command)
         command.set_defaults(enforce_eager=True)  # one run needs few of the programs
     serve = add_command("serve", _serve, "serve the model over gRPC, and over OpenAI's API with --http-port")
@@ -79,6 +81,22 @@ def _parser() -> ArgumentParser:
     )
     add_engine_flags(convert, only=("revision", "download_dir", "hf_overrides", "limit_mm_per_prompt"))
     return parser
+
+
+def _add_ask_flags(ask: ArgumentParser) -> None:
+    for names, metavar, help in (
+        (("-i", "--input-file"), "TABLE", "CSV, TSV, JSON Lines, Parquet or xlsx"),
+        (("-o", "--output-file"), "TABLE", "CSV, TSV, JSON Lines or Parquet: a new file, or this job's to resume"),
+        (("--questions",), "FILE.json", "a list of named questions: predicate, choice, score or extract"),
+    ):
+        ask.add_argument(*names, type=Path, required=True, metavar=metavar, help=help)
+    ask.add_argument(
+        "--input-template",
+        metavar="TEXT",
+        help=r'what the model reads of a row, such as "{title}\n{body}"; default: each column as "Name: value"',
+    )
+    ask.add_argument("--image-column", metavar="NAME", help="the column of photos: paths, from the table's folder")
+    ask.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster; local starts one on this machine")
 
 
 def _demo(arguments: Namespace) -> int:
@@ -127,6 +145,23 @@ def _run_batch(arguments: Namespace) -> int:
     summary = run_batch(options, arguments.input_file, arguments.output_file, arguments.window)
     print(summary)
     return summary.num_failed > 0
+
+
+def _ask(arguments: Namespace) -> int:
+    from serving.table.job import Job  # the other commands run without DuckDB and POSIX file locks
+
+    job = Job(
+        Options.from_keywords(engine_options(arguments)),
+        arguments.input_file,
+        arguments.output_file,
+        arguments.questions,
+        input_template=arguments.input_template,
+        image_column=arguments.image_column,
+        ray=arguments.ray,
+    )
+    outcome = job.run()
+    print(outcome)
+    return outcome.summary.num_failed > 0
 
 
 def _convert(arguments: Namespace) -> int:

@@ -31,15 +31,19 @@ class RowInput(NamedTuple):
         return photo + self.text[:_MAX_KEY].encode(errors="surrogatepass")
 
 
-class _Field(NamedTuple):
-    column: str
+class Piece(NamedTuple):
+    """Of a template. However a template spells its braces, line breaks and names, it has the same pieces."""
+
+    text: str
+    column: str | None
+    """Whose cell follows the text. None at the end."""
 
 
 @dataclass(frozen=True)
 class RowReader:
     """Its columns are spelled as the table spells them."""
 
-    template: tuple[str | _Field, ...] | None
+    template: tuple[Piece, ...] | None
     labels: dict[str, str]
     """Without a template: how the text names each of its columns."""
     image_column: str | None
@@ -52,7 +56,7 @@ class RowReader:
         if image_column is not None:
             image_column = find_column(image_column, columns, "--image-column")
         template = None if input_template is None else _read_template(input_template, columns)
-        if template is not None and image_column is None and not any(isinstance(part, _Field) for part in template):
+        if template is not None and image_column is None and len(template) == 1:
             raise ValueError(
                 "--input-template names no column, so every row would get the same answers. "
                 f"Write a column's name in braces. {_listing(columns)}"
@@ -66,10 +70,10 @@ class RowReader:
         if self.template is None:
             lines = ((label, _value(cells[column])) for column, label in self.labels.items())
             return RowInput("\n".join(f"{label}: {value}" for label, value in lines if value), image)
-        values = {part: _value(cells[part.column]) for part in self.template if isinstance(part, _Field)}
-        if image is None and not any(values.values()):  # the template's own words say nothing about the row
+        values = ["" if column is None else _value(cells[column]) for _, column in self.template]
+        if image is None and not any(values):  # the template's own words say nothing about the row
             return RowInput("", None)
-        return RowInput("".join(part if isinstance(part, str) else values[part] for part in self.template), image)
+        return RowInput("".join(text + value for (text, _), value in zip(self.template, values, strict=True)), image)
 
     def _image(self, cell: str) -> str | None:
         if not cell or _URL.match(cell):  # the engine reads a data URL, and says why it fetches no other
@@ -98,18 +102,19 @@ def find_column(name: str, columns: Sequence[str], asker: str) -> str:
     raise ValueError(f"{asker} names the column {describe(name)}, which the table lacks. {hint}")
 
 
-def _read_template(template: str, columns: Sequence[str]) -> tuple[str | _Field, ...]:
+def _read_template(template: str, columns: Sequence[str]) -> tuple[Piece, ...]:
     """Not `str.format`'s syntax: all that stands between two braces is a column's name, dots and colons too."""
     utf8(template, "--input-template")
-    escapes, parts = dict(_ESCAPES), list[str | _Field]()
-    for index, piece in enumerate(_TEMPLATE_TOKEN.split(template)):
-        if index % 2 == 0 or piece in escapes:
-            parts.append(escapes.get(piece, piece))
-        elif len(piece) == 1:
-            raise ValueError(f"--input-template has a {piece} without its partner. Write {piece * 2} for a brace.")
+    escapes, pieces, text = dict(_ESCAPES), [], ""
+    for index, token in enumerate(_TEMPLATE_TOKEN.split(template)):
+        if index % 2 == 0 or token in escapes:
+            text += escapes.get(token, token)
+        elif len(token) == 1:
+            raise ValueError(f"--input-template has a {token} without its partner. Write {token * 2} for a brace.")
         else:
-            parts.append(_Field(find_column(piece[1:-1], columns, "--input-template")))
-    return tuple(parts)
+            pieces.append(Piece(text, find_column(token[1:-1], columns, "--input-template")))
+            text = ""
+    return (*pieces, Piece(text, None))
 
 
 def _listing(columns: Sequence[str]) -> str:
