@@ -14,6 +14,7 @@ from hybridlm.engine.arguments import (
 )
 from hybridlm.engine.call import Call, SlowReader, Submission, Update
 from hybridlm.engine.constraints.matching import RefusedConstraint
+from hybridlm.engine.constraints.schema_check import SchemaChecker
 from hybridlm.engine.core import Engine
 from hybridlm.engine.deltas import Completions, Delta
 from hybridlm.engine.factory import RequestFactory

@@ -1,13 +1,13 @@
 """What a job asks of every row, and the columns that the answers fill. It needs no model, and can be pickled."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from hybridlm import StructuredOutputsParams
-from hybridlm.engine import MAX_QUESTIONS, Question, describe, read_question, unsupported, utf8
+from hybridlm.engine import MAX_QUESTIONS, Question, SchemaChecker, describe, read_question, unsupported, utf8
 from serving.table.row_inputs import RowInput, RowReader, folded
 
 __all__ = ["ERROR_COLUMN", "Extract", "Questionnaire", "RowInput", "confidence_column", "load_questions"]
@@ -68,6 +68,7 @@ class Questionnaire:
                 owners[folded(column)], added[column] = f"a column of {place}", kind
             by_name[name] = question
         reader = RowReader.of(columns, input_template, image_column, image_folder)
+        _check_schemas(by_name.values())
         return cls(by_name, added | {ERROR_COLUMN: str}, reader)
 
     def input_of(self, cells: Mapping[str, str]) -> RowInput:
@@ -136,6 +137,16 @@ def _read_extract(fields: Mapping[str, Any], place: str) -> Extract:
             raise ValueError(f"{place}.schema: {error}") from None
     name, instructions = (_text(fields.get(key), f"{place}.{key}") for key in ("name", "instructions"))
     return Extract(name, instructions, schema)
+
+
+def _check_schemas(questions: Iterable[Question | Extract]) -> None:
+    checker = SchemaChecker()
+    for index, question in enumerate(questions):
+        if isinstance(question, Extract) and question.schema is not None:
+            try:
+                checker.check(question.schema)
+            except ValueError as error:
+                raise ValueError(f"questions[{index}].schema: {error}") from None
 
 
 def _text(value: object, place: str) -> str:
