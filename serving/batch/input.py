@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from hybridlm.engine import describe, summarize, unsupported, utf8
 from serving.openai.body import Body, read_body
+from serving.openai.decisions import DecisionBody, read_decision_body
 from serving.openai.spelling import present
 
 MAX_LINE = 200_000_000
@@ -20,7 +21,10 @@ MAX_LINE = 200_000_000
 _PADDING = " \t\n\ufeff"  # files that were joined have a byte-order mark in the middle
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
+DECISIONS_URL = "/v1/decisions"
 KEYS = ("custom_id", "method", "url", "body")
+_RECORDS = ("input", "content", "output", "questions", "instructions", "choices", "levels")
+"""The members of a decision's body, at any depth, that may be lists of objects with fields of their own."""
 
 
 class Line(NamedTuple):
@@ -131,19 +135,32 @@ def _custom_id(envelope: dict[str, Any]) -> str:
     return custom_id
 
 
-def _body(envelope: dict[str, Any]) -> Body:
+def _body(envelope: dict[str, Any]) -> Body | DecisionBody:
     envelope = present(envelope)
     method, url, body = envelope.get("method", ""), envelope.get("url"), envelope.get("body")
     if not isinstance(method, str) or method.strip().upper() not in ("", "POST"):
         raise ValueError(f"method must be 'POST', not {describe(method)}.")
-    if url not in (CHAT_URL, COMPLETIONS_URL):
-        raise BadLine("invalid_url", f"url must be {CHAT_URL} or {COMPLETIONS_URL}, not {describe(url)}.")
+    if url not in (CHAT_URL, COMPLETIONS_URL, DECISIONS_URL):
+        raise BadLine(
+            "invalid_url", f"url must be {CHAT_URL}, {COMPLETIONS_URL} or {DECISIONS_URL}, not {describe(url)}."
+        )
     if not isinstance(body, dict):
         raise ValueError(f"body must be a JSON object, not {describe(body)}.")
     for key in envelope:
         if key not in KEYS:
             raise ValueError(f"{unsupported('key', key[:100], KEYS)} A request's settings go in its body.")
+    if url == DECISIONS_URL:
+        return read_decision_body(_without_gaps(body))
     return read_body(body, is_chat=url == CHAT_URL)
+
+
+def _without_gaps(fields: dict[str, Any]) -> dict[str, Any]:
+    """A table gives every question, item or part the fields of all of them. A JSON part's own data stays as it is."""
+    fields = present(fields)
+    for name in _RECORDS:
+        if isinstance(fields.get(name), list):
+            fields[name] = [_without_gaps(each) if isinstance(each, dict) else each for each in fields[name]]
+    return fields
 
 
 def _check_encoding(text: str) -> None:
@@ -158,7 +175,7 @@ def _check_encoding(text: str) -> None:
 class Entry:
     """Holds what was read before any fault."""
 
-    content: Body | Exception
+    content: Body | DecisionBody | Exception
     in_format: bool = False
     """Whether it was meant as a batch request at all."""
     custom_id: str | None = None

@@ -22,6 +22,7 @@ from serving.jobs.ledger import Ledger, temporary_database
 from serving.jobs.progress import Work, progress_bar
 from serving.jobs.settings import deciding_settings
 from serving.openai.body import Body, Reading
+from serving.openai.decisions import DecisionBody, decision_reply
 from serving.openai.errors import ApiError
 from serving.openai.requests import RequestBuilder
 from serving.openai.writer import ReplyWriter
@@ -55,7 +56,8 @@ class _Task(NamedTuple):
 
     number: int
     custom_id: str
-    reading: Reading
+    reading: Reading | None
+    """None for a decision."""
     requests: list[Request]
 
 
@@ -102,6 +104,7 @@ class _Run:
     def complete(self, ledger: Ledger[Place], window: int, num_lines: int) -> Summary:
         output, engine = self.output, self.engine
         num_earlier, before, started = output.num_rows, engine.stats(), time.monotonic()
+        saved_within_lines = 0  # by the questions of a decision, which share its input. The engine counts only hits
         with progress_bar(num_earlier, num_lines) as progress:
 
             def write(row: dict[str, Any]) -> None:
@@ -113,8 +116,11 @@ class _Run:
             with closing(Feeder[_Task](engine).run(tasks)) as finished:
                 for task in finished:
                     write(self._row(task))
+                    if task.reading is None:
+                        saved_within_lines += task.requests[0].num_separate_tokens - task.requests[0].num_tree_tokens
         output.sync()
         work = Work.between(before, engine.stats(), time.monotonic() - started)
+        work = replace(work, saved_tokens=work.saved_tokens + saved_within_lines)
         return Summary(output.path, output.num_rows, output.num_failed, num_earlier, work)
 
     def _key(self, place: Place) -> bytes:
@@ -140,10 +146,12 @@ class _Run:
                 except Exception as error:  # of any kind, or one line could stop the job at every resume
                     write(error_row(self.stamp, number, custom_id, error))
                 else:
-                    yield _Task(number, custom_id, body.reading, requests)
+                    yield _Task(number, custom_id, body.reading if isinstance(body, Body) else None, requests)
 
-    def _requests(self, body: Body, custom_id: str) -> list[Request]:
+    def _requests(self, body: Body | DecisionBody, custom_id: str) -> list[Request]:
         model, factory = self.engine.model, self.engine.factory
+        if isinstance(body, DecisionBody):
+            return [factory.decide(body.messages, body.questions, custom_id, cache_salt=body.cache_salt)]
         if self.stamp.has_first_defaults and body.settings.get("seed") == -1:
             body = body._replace(settings=body.settings | {"seed": 2**64 - 1})
         limit = {} if body.reading.is_chat else {"max_tokens": SamplingParams.max_tokens}
@@ -157,10 +165,20 @@ class _Run:
         return [builder.build(place, factory, custom_id, seed(place)) for place in range(len(body.prompts))]
 
     def _row(self, task: _Task) -> dict[str, Any]:
-        name, reply_id = os.fspath(self.options.model), request_id(self.stamp, task.number)
-        writer = ReplyWriter(task.reading, task.requests, self.engine.model, name, reply_id)
         try:
-            body = writer.whole([request.output().outputs for request in task.requests])
+            return answer_row(self.stamp, task.number, task.custom_id, self._reply(task))
+        except BadLine as error:
+            return error_row(self.stamp, task.number, task.custom_id, error)
+
+    def _reply(self, task: _Task) -> dict[str, Any]:
+        name = os.fspath(self.options.model)
+        if task.reading is None:
+            try:
+                return decision_reply(task.requests[0].decision(), name)
+            except RuntimeError as error:
+                raise BadLine("server_error", str(error)) from None
+        writer = ReplyWriter(task.reading, task.requests, self.engine.model, name, request_id(self.stamp, task.number))
+        try:
+            return writer.whole([request.output().outputs for request in task.requests])
         except ApiError as error:
-            return error_row(self.stamp, task.number, task.custom_id, BadLine("server_error", str(error)))
-        return answer_row(self.stamp, task.number, task.custom_id, body)
+            raise BadLine("server_error", str(error)) from None

@@ -6,25 +6,32 @@ from collections.abc import Iterator
 from typing import Any
 
 from serving.openai.body import Body
+from serving.openai.decisions import DecisionBody
 
 _MAX_KEY = 1 << 20
 
 
-def prefix_key(body: Body, marker: str | None) -> bytes:
+def prefix_key(body: Body | DecisionBody, marker: str | None) -> bytes:
     """Sorts lines with a common prefix next to one another.
 
     It follows the order in which a prompt is rendered, without the cost of rendering it or of decoding an image. Sorted
     text is a depth-first walk of the prompts' tree.
     """
-    prompt = body.prompts[0]
-    if body.reading.is_chat:
-        head = [body.chat_options.get(name) for name in ("cache_salt", "chat_template", "tools")]
-        messages = prompt if isinstance(prompt, list) else []
-        pieces = [_digest(head), *(piece for message in messages for piece in _message(message))]
+    if isinstance(body, DecisionBody):  # its input is rendered as a chat is, and its questions follow
+        pieces = _chat({"cache_salt": body.cache_salt}, body.messages)
+    elif body.reading.is_chat:
+        pieces = _chat(body.chat_options, body.prompts[0])
     else:
+        prompt = body.prompts[0]
         pieces = [_digest(prompt["cache_salt"]), str(prompt.get("prompt") or prompt.get("prompt_token_ids"))]
     text = "".join(pieces)
     return (text.replace(marker, "") if marker else text)[:_MAX_KEY].encode(errors="surrogatepass")
+
+
+def _chat(options: dict[str, Any], messages: Any) -> list[str]:
+    head = [options.get(name) for name in ("cache_salt", "chat_template", "tools")]
+    messages = messages if isinstance(messages, list) else []
+    return [_digest(head), *(piece for message in messages for piece in _message(message))]
 
 
 def _message(message: Any) -> Iterator[str]:

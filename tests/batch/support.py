@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from openai.types import Completion
+from openai.types import Completion, Decision
 from openai.types.chat import ChatCompletion
 
 from hybridlm.loading.model_files import DEMO_FOLDER
@@ -48,6 +48,9 @@ class Job:
             json.dumps(row, ensure_ascii=False, allow_nan=False).encode()
             if row["error"] is None:
                 body = row["response"]["body"]
+                if "answers" in body:
+                    Decision.model_validate(body, strict=True)
+                    continue
                 kind = ChatCompletion if body["object"] == "chat.completion" else Completion
                 usage = kind.model_validate(body, strict=True).usage
                 assert 0 <= usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
