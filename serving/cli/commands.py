@@ -148,7 +148,7 @@ def _run_batch(arguments: Namespace) -> int:
 
 
 def _ask(arguments: Namespace) -> int:
-    from serving.table.job import Job  # the other commands run without DuckDB and POSIX file locks
+    from serving.table.job import Job  # the other commands run without POSIX file locks
 
     job = Job(
         Options.from_keywords(engine_options(arguments)),

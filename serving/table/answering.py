@@ -15,7 +15,6 @@ from serving.table.questionnaire import ERROR_COLUMN, Extract, Questionnaire, Ro
 MAX_ANSWER_TOKENS = 512
 _DECIMALS = 4
 """Further digits depend on what else was in the batch."""
-_MAX_ERROR = 2000
 _PLACE = re.compile(r"^questions\[\d+\] \((.*?)\): ")
 """How the engine names a question. It is not given the extracts, so its count is not the file's."""
 
@@ -161,4 +160,4 @@ def _extracted(question: Extract, request: Request) -> str:
 
 def _error_cell(message: str) -> str:
     """A message may quote a lone surrogate, which no table can hold."""
-    return message[:_MAX_ERROR].encode(errors="backslashreplace").decode()
+    return message.encode(errors="backslashreplace").decode()

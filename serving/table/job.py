@@ -53,7 +53,7 @@ class Job:
     def run(self) -> Outcome:
         """Raises ValueError if the job cannot start or go on. A fault in one row only gives that row an error."""
         self._check_arguments()
-        questions, version = load_questions(self.questions_path), self._input_version()
+        questions = load_questions(self.questions_path)
         with open_table(self.input_path) as table, temporary_database() as database:
             questionnaire = Questionnaire.read(
                 questions,
@@ -64,25 +64,9 @@ class Job:
             )
             check_output(table, self.output_path)
             sheet = Sheet(database, table, questionnaire)
-            if not sheet.num_rows:
-                raise ValueError(f"{self.input_path} has no rows below its header.")
             identity = Identity.of(sheet.digest, questions, questionnaire, self.options)
             with open_record(self.output_path, identity, questionnaire.columns) as record:
-                num_unreadable = sheet.num_done
-                record.resume(sheet.take_over)
-                is_current, work = record.check_output(), Work()
-                try:
-                    if is_open := sheet.num_done < sheet.num_rows:
-                        resuming = [f"Resuming: {_state(sheet)}"] if sheet.num_done > num_unreadable else []
-                        for note in (*table.notes, *sheet.notes, *resuming):
-                            print(printable(note), file=sys.stderr)
-                        work = _take_in(self._answers(questionnaire, sheet), sheet, record)
-                    if is_open or not is_current:
-                        record.publish(partial(self._write, table, version, questionnaire, sheet))
-                except BaseException:
-                    if sheet.num_done > num_unreadable:
-                        print(f"Stopped: {_state(sheet)} The same command resumes.", file=sys.stderr)
-                    raise
+                work = self._complete(table, questionnaire, sheet, record)
             summary = Summary(questionnaire)
             for row in sheet.answers():
                 summary.add(*row)
@@ -97,30 +81,31 @@ class Job:
 
             check_ray(self.ray)
 
+    def _complete(self, table: Table, questionnaire: Questionnaire, sheet: Sheet, record: Record) -> Work:
+        num_unreadable = sheet.num_done
+        record.resume(sheet.take_over)
+        is_current, work = record.check_output(), Work()
+        try:
+            if has_rows_left := sheet.num_done < sheet.num_rows:
+                resuming = [f"Resuming: {_state(sheet)}"] if sheet.num_done > num_unreadable else []
+                for note in (*table.notes, *sheet.notes, *resuming):
+                    print(printable(note), file=sys.stderr)
+                work = _take_in(self._answers(questionnaire, sheet), sheet, record)
+            if has_rows_left or not is_current:
+                answers = (values for _, _, values in sheet.answers())
+                record.publish(partial(write_table, table, questionnaire.columns, answers, like=self.output_path))
+        except BaseException:
+            if sheet.num_done > num_unreadable:
+                print(f"Stopped: {_state(sheet)} The same command resumes.", file=sys.stderr)
+            raise
+        return work
+
     def _answers(self, questionnaire: Questionnaire, sheet: Sheet) -> Generator[Answered]:
         if self.ray is None:
             return Answerer(start(self.options), questionnaire).run(sheet.unanswered())
         from serving.ray_data.job import answer_on_ray
 
         return answer_on_ray(self.ray, self.options, questionnaire, sheet.unanswered())
-
-    def _write(self, table: Table, version: object, questionnaire: Questionnaire, sheet: Sheet, path: Path) -> None:
-        """The writer reads the input again, and would put the answers beside whatever rows it has now."""
-        self._check_input(version)
-        answers = (values for _, _, values in sheet.answers())
-        write_table(table, questionnaire.columns, answers, path, like=self.output_path)
-        self._check_input(version)
-
-    def _check_input(self, version: object) -> None:
-        if self._input_version() != version:
-            raise ValueError(f"{self.input_path} changed while the job ran. Restore it, and the same command resumes.")
-
-    def _input_version(self) -> object:
-        try:
-            status = self.input_path.stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns
 
 
 def _take_in(answers: Generator[Answered], sheet: Sheet, record: Record) -> Work:

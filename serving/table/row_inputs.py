@@ -62,7 +62,9 @@ class RowReader:
                 f"Write a column's name in braces. {_listing(columns)}"
             )
         # One spelling for every letter case of a header, or the answers would depend on it.
-        labels = {column: _tidy(column).capitalize() for column in columns if column != image_column}
+        # A column without a name is the index that pandas and R write, and says nothing about its row.
+        named = (column for column in columns if column.strip() and column != image_column)
+        labels = {column: _tidy(column).capitalize() for column in named}
         return cls(template, labels, image_column, (image_folder or Path()).absolute())
 
     def read(self, cells: Mapping[str, str]) -> RowInput:

@@ -105,6 +105,14 @@ def test_bad_rows_get_their_errors_and_the_others_go_on(job):
     assert "Rows with an error: 2\n  row 2 (2): The prompt has" in job.out and "2 answered, 2 failed" in job.out
 
 
+def test_a_row_that_cannot_be_read_keeps_all_its_cells_in_its_error(job):
+    job.write([*listings(3), ("lamp", "red", "$5", stray := "x" * 3000), *listings(1)])
+    assert job.run() == 1
+    assert job.column("cost") == ["$99", "$98", "$97", "", "$99"] and stray in job.column("error")[3]
+    assert "cannot be read, and get an error: 1 of 5. The first is on line 5." in job.err
+    assert job.run() == 1 and job.num_starts == 1
+
+
 def test_a_header_in_another_case_gives_the_same_answers(job):
     assert job.run() == 0
     answers = [list(row.values()) for row in job.rows()]

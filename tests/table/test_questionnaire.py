@@ -91,7 +91,7 @@ def test_a_file_that_is_not_json_is_refused(tmp_path, content, message):
 @pytest.mark.parametrize("header", [("color", "list price", "note"), (" COLOR", "List  Price ", "NOTE")])
 def test_the_default_text_does_not_depend_on_the_headers_case(header):
     cells = dict(zip(header, ("Red ", "one\r\ntwo", " "), strict=True))
-    assert input_of(cells) == RowInput("Color: Red\nList price: one\ntwo", None)
+    assert input_of({"": "0"} | cells) == RowInput("Color: Red\nList price: one\ntwo", None)
 
 
 @pytest.mark.parametrize(

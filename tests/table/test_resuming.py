@@ -178,7 +178,7 @@ def test_answers_are_never_put_beside_a_table_that_changed_meanwhile(job, monkey
     with monkeypatch.context() as patch:
         after_each(patch, Record, "add", lambda: job.write(listings(4)[::-1]))
         assert job.run() == 2
-    assert "changed while the job ran" in job.err and not job.output.exists()
+    assert "changed while it was in use" in job.err and not job.output.exists()
     job.write(listings(4))
     assert job.run() == 0 and job.num_starts == 1
 
