@@ -6,6 +6,7 @@ asks that question alone.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from hybridlm.replies.syntax import Syntax
 
 _SEPARATOR = "\n"
 _TAG = "QUESTION_HERE"
+_DIRECTING_ROLES = ("system", "developer")
 _NO_THINKING = {"enable_thinking": False}
 _SECONDS_PER_OPTION, _SECONDS_PER_CHARACTER = 1e-4, 1e-6
 
@@ -63,8 +65,9 @@ class DecisionEncoder:
         budget: Budget,
     ) -> tuple[TokenizedPrompt, list[EncodedQuestion]]:
         budget.spend(_SECONDS_PER_OPTION * sum(len(question.options) for question in questions))
+        chat = with_question([messages[0], *map(self._as_later_message, messages[1:])], _TAG)
         prompt, closing = self._encoder.encode_chat_until(
-            with_question(messages, _TAG), _TAG, cache_salt=cache_salt, budget=budget, chat_template_kwargs=_NO_THINKING
+            chat, _TAG, cache_salt=cache_salt, budget=budget, chat_template_kwargs=_NO_THINKING
         )
         if syntax.thought and syntax.opening_after(closing).in_thought:  # the template ignores the switch
             closing += "\n" * closing.endswith("\n") + syntax.thought.end + syntax.thought.gap
@@ -80,6 +83,11 @@ class DecisionEncoder:
                 name = "" if question.name is None else f" ({describe(question.name)})"
                 raise FieldError(f"questions[{index}]{name}: {error}", f"questions[{index}]") from None
         return prompt, encoded
+
+    def _as_later_message(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """OpenAI's input may give directions anywhere. Where the template has no place for them, the user does."""
+        misplaced = message["role"] in _DIRECTING_ROLES and message["role"] not in self._later_roles
+        return {**message, "role": "user"} if misplaced else message
 
     def _question(self, prompt: TokenizedPrompt, phrase: Phrase, closing: str, budget: Budget) -> EncodedQuestion:
         images = [part["image"] for part in phrase.parts if not isinstance(part, str)]
@@ -113,6 +121,16 @@ class DecisionEncoder:
         if self._tokenizer.eos_token is None:
             raise ValueError("The model has no token that ends an answer, and decisions need one.")
         return str(self._tokenizer.eos_token)  # such a template leaves it to the tokenizer
+
+    @cached_property
+    def _later_roles(self) -> list[str]:
+        """The directing roles that the template shows after the first message. Others it refuses, or leaves out."""
+        user, shown = {"role": "user", "content": "?"}, []
+        for role in _DIRECTING_ROLES:
+            with suppress(ValueError):
+                if len(self._render([user, {"role": role, "content": _TAG}, user])) > 1:
+                    shown.append(role)
+        return shown
 
     @cached_property
     def _image_text(self) -> str:

@@ -8,8 +8,10 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 from openai.types.shared import DecisionInputJSON
 
-from hybridlm.engine import FieldError, as_inputs, read_input
+from hybridlm.engine import FieldError, as_inputs, read_input, read_questions
+from tests.decisions.test_questions import RED, factory_for
 from tests.photos import photo
+from tests.replies.support import TEMPLATES
 
 MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 URL = "data:image/png;base64,AAAA"
@@ -88,6 +90,23 @@ def test_a_chat_keeps_its_thoughts_calls_and_checkpoints():
             {"role": "tool", "tool_call_id": "2", "content": [text("c"), text("d")]},
         ],
     )
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize(
+    ("template", "shown_as"),
+    [
+        (TEMPLATES["smollm2"], "system"),
+        (None, "user"),
+        (TEMPLATES["smollm2"].replace("m in messages", "m in messages if m.role != 'system'"), "user"),
+    ],
+    ids=["shown", "refused", "left out"],
+)
+def test_later_directions_reach_the_model_whatever_the_template_does_with_their_role(role, template, shown_as):
+    factory = factory_for(template)
+    messages = read_input([user("a"), {"role": role, "content": "Be exact."}, user("b")])
+    prompt = factory.model.tokenizer.decode(factory.decide(messages, read_questions([RED])).prompt.token_ids)
+    assert f"<|im_start|>{shown_as}\nBe exact.<|im_end|>" in prompt
 
 
 @pytest.mark.parametrize("source", [photo(8, 8), Path("kettle.jpg"), b"file"], ids=["PIL", "path", "bytes"])
