@@ -25,11 +25,12 @@ class Wording:
         if question.type == "predicate":
             return Phrase(["Answer Yes or No.\n", *parts], ["Yes", "No"])
         values = [option.value for option in question.options]
+        quoted = [json.dumps(value, ensure_ascii=False) for value in values]
         spellings = [value if isinstance(value, str) else json.dumps(value) for value in values]
         if len(set(spellings)) < len(values) or not all(each and each == each.strip() for each in spellings):
-            spellings = [json.dumps(value, ensure_ascii=False) for value in values]
+            spellings = quoted
         listed = (
-            f"{spelling} ({option.description})" if option.description else spelling
-            for spelling, option in zip(spellings, question.options, strict=True)
+            f"{name} ({option.description})" if option.description else name
+            for name, option in zip(quoted, question.options, strict=True)
         )
         return Phrase([f"Options: {', '.join(listed)}\n", *parts], spellings)
