@@ -113,7 +113,7 @@ class Scheduler:
         if has_pages and budget:
             self._admit(plan, budget)
             prefilling = list(self._prefilling)
-            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim, len(self._waiting))
+            overflow = self._planner.plan(plan, prefilling, budget, self._slots_to_lend(), trim, self._newcomers())
             for seat in prefilling:
                 if not seat.prefilling:
                     self.images.release(seat)
@@ -183,6 +183,15 @@ class Scheduler:
         self.images.embeddings.reset()
         for sequence in (*self._waiting, *self._arrived, *self._expected):
             self._register_again(sequence)
+
+    def _newcomers(self) -> int:
+        """The queued sequences, for whose sake a step may be cut to a full size.
+
+        None count while branches that score hold every seat. The next step is planned before they leave, so it would
+        have nothing in it but what was cut off.
+        """
+        next_step_has_others = self._free_rows or any(seat.sequence.draws for seat in self._running)
+        return len(self._waiting) if next_step_has_others else 0
 
     def _slots_to_lend(self) -> int:
         """Those of the empty seats can hold a snapshot for one step, on its way to the host."""

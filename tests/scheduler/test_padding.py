@@ -1,5 +1,6 @@
 """The tokens that a GPU's prefill steps are padded with, counted on seeded workloads. No model runs."""
 
+import math
 import random
 from collections import Counter, deque
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from hybridlm.runner.buckets import Buckets, round_up
-from hybridlm.scheduler import Limits, Scheduler, Sequence
+from hybridlm.scheduler import Limits, Query, Scheduler, Sequence
 
 # Requests, the ranges of their prompts' and answers' lengths, seats, and the steps between two arrivals.
 WORKLOADS = {
@@ -57,6 +58,14 @@ def test_padding_is_under_8_percent(name):
     counts = count_tokens(gpu_buckets(seats), *workload)
     for kind in ["all"] if interval else ["all", "queued"]:
         assert counts[kind, "padding"] < 0.08 * counts[kind, "tokens"]
+
+
+def test_branches_that_hold_every_seat_are_scored_in_one_step():
+    limits = Limits(8192, 12, 512, 100_000, 10)
+    scheduler, buckets = Scheduler(limits), Buckets.fit(limits, 800_000_000, on_gpu=False)
+    for number in range(24):
+        scheduler.add(Sequence([number] * 3, 4, np.zeros(3, bool), queries=[Query({0: math.nan})], draws=False))
+    assert len(scheduler.schedule(buckets.trim).scored) == 12
 
 
 def lone_steps(buckets, tokens):
