@@ -12,11 +12,13 @@ from typing import Any
 from hybridlm.inputs import items
 from hybridlm.inputs.breakpoints import take_checkpoint
 from hybridlm.inputs.items import Item
-from hybridlm.inputs.messages import image_of
-from hybridlm.inputs.validation import FieldError
+from hybridlm.inputs.messages import image_of, prepare_tool_call
+from hybridlm.inputs.validation import FieldError, utf8
 
 _CHAT_KEYS = ("name", "reasoning_content", "reasoning", "thinking", "tool_calls", "tool_call_id")
 """Those of a chat's message that no item has."""
+_MAX_CHECKED_ARGUMENTS = 1 << 16
+"""Characters. Parsing holds the interpreter's lock, so longer ones are left to the engine, which bounds them first."""
 
 
 def as_inputs(inputs: Any) -> list[Any]:
@@ -28,7 +30,7 @@ def as_inputs(inputs: Any) -> list[Any]:
 
 
 def read_input(value: object) -> list[Item]:
-    """Raises FieldError. Images are not opened yet, and the arguments of calls are not parsed."""
+    """Raises FieldError. Images are not opened yet, and the arguments of calls stay as they were given."""
     listed = _listed(value)
     listed = items.list_items(list(map(_plain_item, listed)) if isinstance(listed, list) else value, "input")
     if not listed:
@@ -40,9 +42,13 @@ def read_input(value: object) -> list[Item]:
         fields = items.present_fields(given, name)
         if fields.get("type", "message") == "message":
             _add_message(messages, fields, name)
-            call_ids.update(str(call.get("id")) for call in fields.get("tool_calls", ()) if isinstance(call, dict))
+            call_ids.update(str(call.get("id")) for call in fields.get("tool_calls", ()))
             continue
         item = items.read_item(fields, name, _read_part)
+        for key in (key for key, text in item.items() if isinstance(text, str)):
+            _check_text(item[key], f"{name}.{key}")
+        if item["type"] == "function_call":
+            _check_call(item, name, f"{name}.arguments")
         if "output" in item and item["call_id"] not in call_ids:
             raise items.wrong(f"{name}.call_id", "the call_id of an earlier call", item["call_id"])
         call_ids.update([item["call_id"]] if "call_id" in item else [])
@@ -55,9 +61,11 @@ def json_text(data: object, name: str) -> str:
     if not isinstance(data, dict | list | tuple):
         raise items.wrong(name, "a JSON object or a list", data)
     try:
-        return json.dumps(data, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(data, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise FieldError(f"{name} must be JSON: {str(error)[:100]}.", name) from None
+    _check_text(text, name)
+    return text
 
 
 def _add_message(messages: list[Item], fields: Item, name: str) -> None:
@@ -66,6 +74,12 @@ def _add_message(messages: list[Item], fields: Item, name: str) -> None:
         raise items.wrong(f"{name}.role", "user, assistant, system, developer or tool", role)
     if not isinstance(fields.get("tool_calls", []), list):
         raise items.wrong(f"{name}.tool_calls", "a list", fields["tool_calls"])
+    for index, call in enumerate(fields.get("tool_calls", [])):
+        _check_call(call, name, f"{name}.tool_calls[{index}]")
+        if call.get("id") is not None:
+            _check_text(call["id"], f"{name}.tool_calls[{index}].id")
+    for key in (key for key in extras if key != "tool_calls"):
+        _check_text(extras[key], f"{name}.{key}")
     for alias in (alias for alias in ("reasoning", "thinking") if alias in extras):
         extras.setdefault("reasoning_content", extras.pop(alias))
     content = fields.get("content", [] if role == "assistant" and extras else None)
@@ -89,7 +103,30 @@ def _read_part(given: object, name: str, role: str) -> Item:
         raise FieldError(str(error), name) from None
     if image is not None:  # the engine's options set an image's size, whatever its detail is
         return {"type": "input_image", "image_url": image, "detail": "auto"} | checkpoint
-    return items.read_part({"type": "text"} | part, name, role) | checkpoint
+    read = items.read_part({"type": "text"} | part, name, role)
+    _check_text(read["text"], name)
+    return read | checkpoint
+
+
+def _check_text(value: object, name: str) -> None:
+    if not isinstance(value, str):
+        raise items.wrong(name, "a string", value)
+    try:
+        utf8(value, name)
+    except ValueError as error:
+        raise FieldError(str(error), name) from None
+
+
+def _check_call(call: object, name: str, param: str) -> None:
+    """The engine checks it too, but knows only the chat, whose messages are not the input's items."""
+    match call:
+        case {"function": {"arguments": str(text)}} | {"arguments": str(text)} if len(text) > _MAX_CHECKED_ARGUMENTS:
+            return
+    try:
+        prepared = prepare_tool_call(call, name)
+    except ValueError as error:
+        raise FieldError(str(error), param) from None
+    _check_text(prepared.get("function", prepared)["name"], param)
 
 
 def _checkpoint(fields: Item, name: str) -> Item:

@@ -62,7 +62,7 @@ def prepare_message(message: Any, index: int) -> dict[str, Any]:
     if not isinstance(calls, list):
         raise ValueError(f"The tool_calls of {name} must be a list, not {describe(calls)}.")
     if calls:
-        prepared["tool_calls"] = [_tool_call(call, name) for call in calls]
+        prepared["tool_calls"] = [prepare_tool_call(call, name) for call in calls]
     return prepared
 
 
@@ -103,7 +103,8 @@ def _content_part(part: Any, name: str) -> dict[str, Any]:
     return {**part, "type": "text"}
 
 
-def _tool_call(call: Any, name: str) -> dict[str, Any]:
+def prepare_tool_call(call: Any, name: str) -> dict[str, Any]:
+    """`name` is that of its message."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"Each of the tool_calls of {name} must be a dict with a function 'name'.")

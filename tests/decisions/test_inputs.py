@@ -15,6 +15,7 @@ from tests.replies.support import TEMPLATES
 
 MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 URL = "data:image/png;base64,AAAA"
+CALL = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
 
 
 def user(*parts):
@@ -160,6 +161,14 @@ def test_the_objects_of_openais_client_and_any_iterables_are_read():
         ([user(text("a") | {"cache_control": {}})], "input[0].content[0].cache_control", "ephemeral"),
         ([{"type": "function_call", "call_id": "1", "name": "f"}], "input[0].arguments", "a string"),
         ([{"type": "function_call_output", "call_id": "1", "output": ""}], "input[0].call_id", "an earlier call"),
+        ([user("a"), CALL | {"arguments": '{"a'}], "input[1].arguments", "not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [call("1", "f", [1])]}], "input[0].tool_calls[0]", "a JSON object"),
+        ([{"role": "assistant", "tool_calls": [call(1, "f", "{}")]}], "input[0].tool_calls[0].id", "a string"),
+        ([{"role": "assistant", "tool_calls": [call("1", "\ud800", "{}")]}], "input[0].tool_calls[0]", "Unicode"),
+        ([{"role": "assistant", "reasoning": 5}], "input[0].reasoning", "a string"),
+        ([user("a", "\ud800")], "input[0].content[1]", "not valid Unicode"),
+        ([user({"type": "input_json", "data": ["\ud800"]})], "input[0].content[0].data", "not valid Unicode"),
+        ([CALL | {"name": "\ud800"}], "input[0].name", "not valid Unicode"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
