@@ -9,7 +9,7 @@ from serving.server.settings import add_server_flags
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["responses.md", "openai.md", "tools.md", "server.md"])
+@pytest.mark.parametrize("page", ["responses.md", "decisions-api.md", "openai.md", "tools.md", "server.md"])
 def test_the_example_prints_what_it_says(server, page, capsys):
     for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S):
         code = code.replace("127.0.0.1:50051", server.target).replace("http://127.0.0.1:8000/v1", server.base_url)
