@@ -8,12 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from serving.table.formats.delimited import BYTE_ORDER_MARK, Delimited, Dialect
+from serving.table.formats.delimited import Delimited, Dialect
 from serving.table.formats.values import cell_text, json_text
 from serving.table.reading import Table, format_of
 
 type Answers = Iterable[Sequence[object]]
 
+BYTE_ORDER_MARK = "\ufeff"
 FORMULA_SIGN = "[-=+@\uff0d\uff1d\uff0b\uff20]"  # the full-width forms too, which Excel takes in some languages
 NEGATIVE_NUMBER = r"-(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 

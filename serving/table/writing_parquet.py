@@ -12,8 +12,8 @@ from serving.table.formats.parquet import BATCH_ROWS, Parquet
 from serving.table.formats.values import cell_text
 from serving.table.reading import Table
 
-GROUP_ROWS = 2**15
-GROUP_BYTES = 2**24
+GROUP_ROWS = 2**14
+GROUP_BYTES = 2**22
 
 
 def write_parquet(table: Table, added: dict[str, type], answers: Iterable[Sequence[object]], file: BinaryIO) -> None:

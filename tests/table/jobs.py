@@ -2,6 +2,8 @@
 
 import csv
 import json
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 from serving.cli import main
@@ -28,6 +30,17 @@ HEADER = ("product", "color", "price")
 def listings(count):
     """Their prices tell up to 95 of them apart."""
     return [(("lamp", "kettle", "desk")[i % 3], COLORS[i % 4], f"${99 - i % 95}") for i in range(count)]
+
+
+@contextmanager
+def disk_of(num_bytes):
+    """No file can grow beyond this size."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 class AskJob:

@@ -1,10 +1,8 @@
 """A job goes on after any stop, and replaces no file but its own."""
 
 import errno
-import json
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -19,7 +17,7 @@ from hybridlm.engine import start
 from serving.jobs.journal import Journal, open_journal
 from serving.table.record import Record
 from tests.demo import LIMIT_FLAGS
-from tests.table.jobs import COLOR, PRICE, ROOT, listings
+from tests.table.jobs import COLOR, COLORS, PRICE, ROOT, disk_of, listings
 
 FIXTURE = ROOT / "tests" / "data" / "ask_v1"
 
@@ -97,12 +95,8 @@ def test_a_disk_that_fills_up_loses_no_finished_row(job):
     assert job.run() == 0  # nothing is left to compile, which would be written to a cache
     job.output.unlink()
     job.journal.unlink()
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (700, limits[1]))
-    try:
+    with disk_of(700):
         status = job.run()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 2 and f"Cannot write {job.journal}" in job.err and "The same command resumes" in job.err
     assert 0 < len(job.journaled()) < 12
     assert job.run() == 0
@@ -209,15 +203,38 @@ def test_a_damaged_journal_is_left_as_it_is(job, old, new, message):
 
 
 def test_a_journal_of_version_1_resumes(job):
-    """It has rows 1 and 3, the second with an error, and the start of row 4."""
+    """It has a wrong answer to row 1, an error for row 3, and the start of row 4."""
     shutil.copytree(FIXTURE, job.folder, dirs_exist_ok=True)
-    kept = json.loads(job.journal.read_text().splitlines()[1])
     assert job.run("--input-template", r"{text}\n") == 1
     assert "Resuming: 2 of 4 rows" in job.err
-    assert job.column("id") == ["001", "002", "003", "004"]
-    assert job.column("cost") == ["$11", "$12", "", "$14"]
-    assert float(job.column("hue_confidence")[0]) == kept["answers"][1]
-    assert [bool(error) for error in job.column("error")] == [False, False, True, False]
+    first, second, third, fourth = job.rows()
+    assert list(first.values()) == ["001", "It comes in red. It costs $11.", "green", "0.6491", "$11", ""]
+    assert third["id"] == "003" and "nothing to ask about" in third["error"]
+    assert second["hue"] in COLORS and fourth["hue"] in COLORS
+    assert job.journaled()[:2] == [1, 3] and sorted(job.journaled()) == [1, 2, 3, 4]
+
+
+def test_a_process_that_is_killed_loses_no_finished_row(job):
+    """With made-up answers, which spare it the model. It kills itself, so the moment is certain."""
+    script = """
+import os, signal, sys
+from serving.cli import main
+from serving.table.answering import Answered
+from serving.table.job import Job
+
+def answers(self, questionnaire, sheet):
+    for number in (4, 2):
+        yield Answered(number, ["red", 0.5, f"${100 - number}", None])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+Job._answers = answers
+main(sys.argv[1:])
+"""
+    killed = subprocess.run([sys.executable, "-c", script, *job.arguments()], cwd=ROOT, capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert job.journaled() == [4, 2] and not job.output.exists()
+    assert job.run() == 0 and job.column("hue_confidence")[1::2] == ["0.5", "0.5"]
+    assert_complete(job)
 
 
 @pytest.mark.slow

@@ -3,16 +3,14 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
-from statistics import mode
+from itertools import chain, islice
 from typing import BinaryIO, NamedTuple
 
-from serving.table.formats.grid import Grid, GridRow
-from serving.table.formats.source import Record, shorten, text_lines
+from serving.table.formats.grid import MAX_TITLE_ROWS, Grid, GridRow
+from serving.table.formats.source import Record, encoding_of, shorten, text_lines
 
 MAX_CELL_CHARACTERS = 2**25  # also bounds what an unclosed quote can take into memory
 DELIMITERS = "\t;,|"  # if a header holds several, the first: a name is likelier to hold a comma than a semicolon
-BYTE_ORDER_MARK = "\ufeff"
 QUOTING_RULE = "Put such a cell in quotes, and double each quote inside it"
 
 
@@ -42,10 +40,8 @@ class Delimited:
         def lines() -> Iterator[str]:
             nonlocal latest
             for index, line in enumerate(text_lines(file, newline="")):
-                if index == 0:
-                    line = "\n" if self.dialect.declared else line.removeprefix(BYTE_ORDER_MARK)
-                latest = line
-                yield line
+                latest = "\n" if index == 0 and self.dialect.declared else line
+                yield latest
 
         reader = csv.reader(lines(), delimiter=delimiter, strict=True)
         while True:
@@ -69,13 +65,12 @@ class Delimited:
 def _read_dialect(file: BinaryIO, usual_delimiter: str) -> Dialect:
     lines = text_lines(file, newline="")
     first = next(lines, "")
-    marked, newline = first.startswith(BYTE_ORDER_MARK), "\r\n" if first.endswith("\r\n") else "\n"
-    first = first.removeprefix(BYTE_ORDER_MARK)
+    marked, newline = encoding_of(file) != "utf-8", "\r\n" if first.endswith("\r\n") else "\n"
     if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', first, re.IGNORECASE):
         return Dialect(declared[1], newline, marked, declared=True)
-    sample = [line for line in (first, *islice(filter(str.strip, lines), 20)) if line.strip()] or [""]
-    # A first line without a delimiter is a title or the only column's name, and the lines below it tell which.
-    return Dialect(_delimiter_of(sample[0]) or mode(map(_delimiter_of, sample)) or usual_delimiter, newline, marked)
+    # A title may have no delimiter. In TSV the lines below are not asked, as a single column's commas are not quoted.
+    top = islice(filter(str.strip, chain([first], lines)), 1 if usual_delimiter == "\t" else MAX_TITLE_ROWS + 1)
+    return Dialect(next(filter(None, map(_delimiter_of, top)), usual_delimiter), newline, marked)
 
 
 def _delimiter_of(line: str) -> str | None:

@@ -35,13 +35,14 @@ class Grid:
         head = list(islice((row for row in top if row.filled), MAX_TITLE_ROWS + 2))
         if not head:
             raise ValueError("it is empty. A table needs a header and at least one row.")
-        titles = _count_title_rows(head)
+        titles = _count_title_rows(head, delimited)
         self._header, *below = head[titles:]
         self._where = f"{self._unit} {self._header.line}"
         if self._header.fault:
             raise ValueError(f"the header cannot be read: {self._header.fault}")
         if not below:
             raise ValueError(f"it has a header, on {self._where}, and no rows.")
+        self._first_line = below[0].line
         if titles:
             title = shorten(" / ".join(row.filled[0] for row in head[:titles]))
             self.notes.append(f"the header is on {self._where}. The title above it, {title!r}, is left out.")
@@ -63,7 +64,9 @@ class Grid:
         faults = Faults()
         for record in self.records(rows):
             faults.add(record)
-        if faults.count and (len(self.columns) == 1 or (faults.prevail and faults.count > 1)):
+        # A title that holds a delimiter passes for a header, and the real one for a bad row after an empty row.
+        is_title = faults.first is not None and faults.first.line == self._first_line > self._header.line + 1
+        if faults.count and (is_title or len(self.columns) == 1 or (faults.prevail and faults.count > 1)):
             advice = "give every column a name"
             if self._delimited:
                 advice += (
@@ -81,14 +84,15 @@ class Grid:
 
     def records(self, rows: Iterable[GridRow]) -> Iterator[Record]:
         width = self._places[-1] + 1
-        empty_rows = gap = 0
+        empty_rows, gap, previous = 0, 0, self._header.line
         for line, cells, fault in rows:
             if line <= self._header.line:
                 continue
             if not any(map(str.strip, cells)):
                 gap += 1
                 continue
-            empty_rows, gap = empty_rows + gap, 0
+            empty_rows += gap if self._delimited else line - previous - 1  # a sheet does not store its empty rows
+            gap, previous = 0, line
             if len(cells) < width:
                 if self._delimited:
                     fault = fault or f"line {line} has only {len(cells)} of the header's {width} cells"
@@ -100,13 +104,17 @@ class Grid:
         self._empty_rows = empty_rows
 
 
-def _count_title_rows(head: list[GridRow]) -> int:
-    """A title is rows of one cell each, set apart by an empty row from a header of several names.
+def _count_title_rows(head: list[GridRow], delimited: bool) -> int:
+    """A title is rows of one cell each, above a header of several names.
 
-    Without the empty row it could as well be the header of one column, so `check` refuses it.
+    It could as well be the header of one column, above cells with unquoted delimiters, so something must set it apart.
+    If nothing does, `check` refuses it.
     """
-    for index, row in enumerate(head[: MAX_TITLE_ROWS + 1]):
-        if len(row.filled) > 1:
-            above = head[index - 1]
-            return index if index and row.line > above.line + 1 + above.filled[0].count("\n") else 0
-    return 0
+    index = next((index for index, row in enumerate(head[: MAX_TITLE_ROWS + 1]) if len(row.filled) > 1), 0)
+    if not index:
+        return 0
+    above, header = head[index - 1 : index + 1]
+    has_gap = header.line > above.line + 1 + (above.filled[0].count("\n") if delimited else 0)
+    # Above two cells, a row as wide as the table may be a header that lacks one name.
+    spans_table = len(header.filled) > 2 and (not delimited or len(above.cells) == len(header.cells))
+    return index if has_gap or spans_table or above.filled[0].startswith("# ") else 0

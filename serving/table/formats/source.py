@@ -1,5 +1,7 @@
 """What the readers of all formats have in common."""
 
+import json
+import os
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -53,14 +55,20 @@ def shorten(text: str, length: int = 60) -> str:
     return text if len(text) <= length else text[:length] + "..."
 
 
+def encoding_of(file: BinaryIO) -> str:
+    """UTF-8, unless the first bytes say otherwise. JSON's rule fits any text that starts with a mark or with ASCII."""
+    return json.detect_encoding(os.pread(file.fileno(), 4, 0))
+
+
 def text_lines(file: BinaryIO, newline: str | None) -> Iterator[str]:
-    """The lines of a UTF-8 file from its start, with their ends and any byte-order mark."""
-    with open(file.fileno(), encoding="utf-8", errors="surrogateescape", newline=newline, closefd=False) as text:
+    """The lines of a file from its start, with their ends and without a byte-order mark."""
+    encoding = encoding_of(file)
+    with open(file.fileno(), encoding=encoding, errors="surrogateescape", newline=newline, closefd=False) as text:
         text.seek(0)
         for number, line in enumerate(text, 1):
             if not is_unicode(line) or (number == 1 and "\0" in line):
                 raise ValueError(
-                    f"line {number} is not UTF-8 text. The file may be in UTF-16 or Windows-1252, or not text at all. "
+                    f"line {number} is not UTF-8 text. The file may be in Windows-1252, or not text at all. "
                     'Save it as UTF-8 ("CSV UTF-8" in Excel).'
                 )
             yield line
