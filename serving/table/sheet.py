@@ -41,6 +41,8 @@ class Sheet:
                 self._note("Rows that name no photo, and are judged by their text alone", row.line)
             elif asked.image is not None and os.path.isabs(asked.image) and not os.path.isfile(asked.image):
                 self._note("Rows whose photo is missing, and that get an error", row.line)
+            elif asked.image is not None and not os.path.isabs(asked.image) and asked.image[:5].lower() != "data:":
+                self._note("Rows whose photo is a URL, which is never fetched, and that get an error", row.line)
         self.digest = digest.hexdigest()[:32]
         """Of the names and the cells, however the file spells them. Part of the stored format."""
 

@@ -15,6 +15,7 @@ from serving.table.summary import Summary
 from tests.demo import EXAMPLE, GREEDY, LIMITS, demo_llm
 from tests.photos import photo
 from tests.table.jobs import COLOR, HEADER, IS_RED, PRICE, ROOT, SIZE, listings
+from tests.table.tables import load
 from tests.vision_model import write_vision_model
 
 NO_THINKING = {"enable_thinking": False}
@@ -40,6 +41,16 @@ def test_the_example_gets_the_right_answers(job):
         assert f"costs {row['price']}." in row["description"]
     assert "material: steel (2), glass (2), wood (2)" in job.out and "6 answered, 0 failed" in job.out
     assert re.search(r"6/6 .* [1-9]\d* tokens saved", job.err)
+
+
+def test_the_docs_questions_file_fills_every_column(job):
+    (questions,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / "ask.md").read_text(), re.S)
+    shutil.copy(ROOT / "examples" / "listings.csv", job.input)
+    job.questions.write_text(questions)
+    job.output = job.folder / "out.parquet"
+    assert job.run() == 0
+    kinds = [str, str, str, str, float, bool, float, float, float, str, type(None)]
+    assert [list(map(type, row.values())) for row in load(job.output)] == [kinds] * 6
 
 
 def test_the_cells_are_those_of_decide_and_chat(engine):
@@ -164,15 +175,17 @@ def test_photos_are_shown_and_a_missing_one_is_its_rows_error(job, tmp_path_fact
     job.engine = start(Options(model=model, enforce_eager=True, **LIMITS, **sizes))
     for seed in (1, 2):
         photo(64, 64, seed).save(job.folder / f"{seed}.png")
-    job.write([("a", "1.png"), ("a", "2.png"), ("a", "3.png"), ("a", ""), ("", "1.png")], ("text", "photo"))
+    url = "https://shop.invalid/1.png"
+    job.write([("a", "1.png"), ("a", "2.png"), ("a", "3.png"), ("a", ""), ("", "1.png"), ("a", url)], ("text", "photo"))
     job.ask(SIZE | {"levels": [{"label": "a"}, {"label": "b"}]})
     assert job.run("--image-column", "Photo") == 1
-    first, second, missing, without, alone = job.rows()
+    first, second, missing, without, alone, remote = job.rows()
     assert len({row["bulk"] for row in (first, second, without, alone)} - {""}) == 4
     assert "There is no file" in missing["error"] and str(job.folder / "3.png") in missing["error"]
     assert job.engine.stats().images_encoded == 2
-    assert "photo is missing, and that get an error: 1 of 5. The first is on line 4." in job.err
-    assert "judged by their text alone: 1 of 5. The first is on line 5." in job.err
+    assert "photo is missing, and that get an error: 1 of 6. The first is on line 4." in job.err
+    assert "judged by their text alone: 1 of 6. The first is on line 5." in job.err
+    assert "never fetched, and that get an error: 1 of 6. The first is on line 7." in job.err and remote["error"]
 
 
 def test_the_summary_has_the_counts_and_the_least_sure_rows():
