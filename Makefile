@@ -76,7 +76,7 @@ stubs: .venv-protoc/.installed
 
 $(DEV)/.installed: pyproject.toml
 	$(call create,$(DEV))
-	$(call install,$(DEV),-e '.[dev$(comma)gateway$(if $(CUDA),$(comma)cuda)]' 'jax==$(JAX)')
+	$(call install,$(DEV),-e '.[dev$(comma)gateway$(comma)ray$(if $(CUDA),$(comma)cuda)]' 'jax==$(JAX)')
 	touch $@
 
 # On Linux the tests compile for GPUs even where there is none, which takes JAX's CUDA plugin and ptxas.

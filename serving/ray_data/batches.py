@@ -63,7 +63,8 @@ def _shared(first: RowInput, second: RowInput) -> int:
     """In characters. The photo comes first in a prompt, so rows with different photos share nothing."""
     if first.image != second.image:
         return 0
-    return len(os.path.commonprefix((first.text, second.text))) + _PHOTO_CHARACTERS * (first.image is not None)
+    text = os.path.commonprefix((first.text, second.text))  # noqa: RUF071 (these are no paths)
+    return len(text) + _PHOTO_CHARACTERS * (first.image is not None)
 
 
 def _photo_bytes(image: str | None) -> int:

@@ -1,8 +1,10 @@
 """What `hybridlm ask --ray` calls. This file imports without Ray."""
 
 import socket
+import sys
 from collections.abc import Generator, Iterable
 from importlib.util import find_spec
+from typing import Any
 from urllib.parse import urlsplit
 
 from hybridlm.engine import Options, describe
@@ -27,13 +29,18 @@ def check_ray(address: str) -> None:
 def answer_on_ray(
     address: str, options: Options, questionnaire: Questionnaire, rows: Iterable[tuple[int, RowInput]]
 ) -> Generator[Answered]:
-    """As `Answerer.run`. Closing the generator frees the workers, and stops a local Ray."""
-    check_ray(address)
-    from serving.ray_data.cluster import joined, local_ray
+    """As `Answerer.run`. Ray is up when it returns. Closing the generator frees the workers, and stops a local Ray."""
+    from serving.ray_data.cluster import joined, local_ray, place_engines
     from serving.ray_data.pipeline import answer
 
-    with local_ray() if address == "local" else joined(address):
-        yield from answer(options, questionnaire, rows)
+    def run() -> Generator[Any]:
+        with local_ray() if address == "local" else joined(address):
+            yield (placement := place_engines(options.tensor_parallel_size))
+            yield from answer(placement, options, questionnaire, rows)
+
+    answers = run()
+    print(next(answers), file=sys.stderr)
+    return answers
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

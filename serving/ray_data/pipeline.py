@@ -3,8 +3,6 @@
 import logging
 import os
 import pickle
-import sys
-import time
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -29,17 +27,13 @@ GPU_BATCH_ROWS, CPU_BATCH_ROWS = 256, 32
 """An engine drains at the end of each batch, and a kill loses the batches under way."""
 _BATCHES_PER_ENGINE = 2
 """One at work and one waiting. This bounds the driver's memory."""
-_SECONDS_TO_FREE = 30
 
 
 def answer(
-    options: Options, questionnaire: Questionnaire, rows: Iterable[Row], batch_rows: int | None = None
+    placement: Placement, options: Options, questionnaire: Questionnaire, rows: Iterable[Row]
 ) -> Generator[Answered]:
     """On the Ray that this process has joined. `rows` is read on the calling thread."""
-    placement = Placement.on([node["Resources"] for node in ray.nodes() if node["Alive"]], options.tensor_parallel_size)
-    _wait_for_room(placement)
-    print(placement, file=sys.stderr)
-    batches = enumerate(cut(rows, batch_rows or (GPU_BATCH_ROWS if placement.num_gpus else CPU_BATCH_ROWS)))
+    batches = enumerate(cut(rows, GPU_BATCH_ROWS if placement.num_gpus else CPU_BATCH_ROWS))
     # Beside the driver, so that the loss of another machine does not take it.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     desk: Any = ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -98,19 +92,6 @@ def _context() -> DataContext:
     context.max_consecutive_actor_init_deaths = MAX_DEATHS - 1
     context.enable_progress_bars = context.print_on_execution_start = False
     return context
-
-
-def _wait_for_room(placement: Placement) -> None:
-    """For one engine. The others start as room comes free. A job that has just ended takes a moment to give it back."""
-    resource, count = ("GPU", placement.num_gpus) if placement.num_gpus else ("CPU", placement.num_cpus)
-    deadline = time.monotonic() + _SECONDS_TO_FREE
-    while (free := ray.available_resources().get(resource, 0)) < count:
-        if time.monotonic() > deadline:
-            raise ValueError(
-                f"Other jobs hold Ray's {resource}s: an engine needs {count}, and {free:g} are free. "
-                "`ray status` shows their use."
-            )
-        time.sleep(0.2)
 
 
 def _with_absolute_paths(options: Options) -> Options:
