@@ -170,7 +170,7 @@ def test_a_full_temporary_folder_stops_the_job_before_the_model_loads(job, sourc
     ("source", "target"), [("csv", "jsonl"), ("jsonl", "csv"), ("parquet", "parquet"), ("xlsx", "tsv")]
 )
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, source, target):
-    """What Python and Arrow hold when the last row is written."""
+    """What Python and Arrow hold near the end, but before the reader has come to its last batch."""
     monkeypatch.setattr("serving.table.writing_parquet.GROUP_ROWS", 256)
 
     def held(count):
@@ -180,10 +180,10 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, source, targe
         sizes = []
 
         def answers():
-            yield from repeat([None], count - 1)
+            yield from repeat([None], count - 300)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes())
-            yield [None]
+            yield from repeat([None], 300)
 
         tracemalloc.start()
         try:
@@ -193,4 +193,4 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, source, targe
         return sizes[0]
 
     rewritten(table_of(tmp_path / f"in.{source}", ["text"], [["a"]]), target)  # imports
-    assert held(1536) - held(512) < 1024 * 40
+    assert held(1600) - held(576) < 1024 * 40
