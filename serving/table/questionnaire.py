@@ -132,7 +132,7 @@ def _read_extract(fields: Mapping[str, Any], place: str) -> Extract:
         if not isinstance(schema, Mapping):
             raise ValueError(f"{place}.schema must be a JSON schema, which is an object, not {describe(schema)}.")
         try:
-            schema = StructuredOutputsParams(json=schema).json
+            schema = str(StructuredOutputsParams(json=schema).json)  # which keeps it as text
         except ValueError as error:
             raise ValueError(f"{place}.schema: {error}") from None
     name, instructions = (_text(fields.get(key), f"{place}.{key}") for key in ("name", "instructions"))
