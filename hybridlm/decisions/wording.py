@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hybridlm.decisions.questions import Part, Question
+from hybridlm.decisions.questions import Option, Part, Question
 
 
 class Phrase(NamedTuple):
@@ -24,13 +24,35 @@ class Wording:
             parts += ["\n"] * bool(parts) + [part.strip() if isinstance(part, str) else part]
         if question.type == "predicate":
             return Phrase(["Answer Yes or No.\n", *parts], ["Yes", "No"])
-        values = [option.value for option in question.options]
-        quoted = [json.dumps(value, ensure_ascii=False) for value in values]
-        spellings = [value if isinstance(value, str) else json.dumps(value) for value in values]
-        if len(set(spellings)) < len(values) or not all(each and each == each.strip() for each in spellings):
-            spellings = quoted
-        listed = (
-            f"{name} ({option.description})" if option.description else name
-            for name, option in zip(quoted, question.options, strict=True)
-        )
-        return Phrase([f"Options: {', '.join(listed)}\n", *parts], spellings)
+        if all(_speaks_for_itself(option) for option in question.options):
+            # Small models copy from a list, whatever the input says. Without one, the options' order plays no part.
+            return Phrase(["Answer briefly.\n", *parts], [str(option.value) for option in question.options])
+        listed = ", ".join(map(_entry, question.options))
+        return Phrase([f"Options: {listed}\n", *parts], _spellings([option.value for option in question.options]))
+
+
+def _speaks_for_itself(option: Option) -> bool:
+    return _is_plain_text(option.value) and not _description(option)
+
+
+def _is_plain_text(value: str | bool) -> bool:
+    """Other text needs quotes to be seen, and its white space could join a token of the chat template."""
+    return isinstance(value, str) and value == value.strip() != ""
+
+
+def _description(option: Option) -> str:
+    return (option.description or "").strip()
+
+
+def _entry(option: Option) -> str:
+    """The quotes set off a value that has commas or newlines, and tell a string from a boolean."""
+    return f"{_json(option.value)} ({text})" if (text := _description(option)) else _json(option.value)
+
+
+def _spellings(values: list[str | bool]) -> list[str]:
+    bare = [value if isinstance(value, str) else _json(value) for value in values]
+    return bare if len(set(bare)) == len(bare) and all(map(_is_plain_text, bare)) else list(map(_json, values))
+
+
+def _json(value: str | bool) -> str:
+    return json.dumps(value, ensure_ascii=False)
