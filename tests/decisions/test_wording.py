@@ -11,7 +11,7 @@ from benchmarks.decisions.cases import Case, make_listings
 from benchmarks.decisions.figures import Result, summarize
 from hybridlm.decisions.wording import Phrase, Wording
 from hybridlm.engine import read_question
-from tests.demo import LIMIT_FLAGS, demo_llm
+from tests.demo import demo_llm
 
 PREDICATE = {"type": "predicate", "instructions": " Is it red?\n"}
 LEVELS = [{"label": "low", "description": "under $5, or free"}, "high"]
@@ -102,8 +102,9 @@ def test_the_benchmarks_figures():
     )
 
 
-def test_the_benchmark_compares_every_wording(tmp_path, capsys):
-    benchmark.main(["--listings=2", f"--json={tmp_path / 'report.json'}", *LIMIT_FLAGS])
+def test_the_benchmark_compares_every_wording(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "start", lambda *_, **__: demo_llm()._core)
+    benchmark.main(["--listings=2", f"--json={tmp_path / 'report.json'}"])
     figures = json.loads((tmp_path / "report.json").read_text())["figures"]
     assert {name: list(table) for name, table in figures.items()} == {
         name: list(candidates) for name, candidates in benchmark.CANDIDATES.items()
