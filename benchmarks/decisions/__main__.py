@@ -41,7 +41,7 @@ def measure(engine: Engine, listings: Sequence[Listing], question_type: str, wor
     for asked, (request,) in rows:
         answers = iter(request.decision().answers)
         results += [Result(case, [_shares(next(answers)) for _ in _orders(case.question)]) for case in asked]
-    lengths = [len(trie.stem) for row in rows for trie in row.requests[0].candidates]
+    lengths = [len(trie.stem) for row in rows for trie in row.requests[0].candidates or ()]
     return summarize(results) | {"tokens": sum(lengths) / len(lengths)}
 
 
