@@ -1,5 +1,6 @@
 """What `hybridlm ask --ray` calls. This file imports without Ray."""
 
+import os
 import socket
 import sys
 from collections.abc import Generator, Iterable
@@ -18,7 +19,7 @@ def check_ray(address: str) -> None:
     """Raises ValueError for what can be told without starting Ray or joining it."""
     if not all(map(find_spec, ("ray", "pandas", "pyarrow"))):
         raise ValueError("--ray needs Ray Data. Install hybridlm with its `ray` extra.")
-    if address in ("local", "auto"):
+    if (address := _resolved(address)) in ("local", "auto"):
         return
     try:
         socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
@@ -33,6 +34,8 @@ def answer_on_ray(
     from serving.ray_data.cluster import joined, local_ray, place_engines
     from serving.ray_data.pipeline import answer
 
+    address = _resolved(address)
+
     def run() -> Generator[Any]:
         with local_ray() if address == "local" else joined(address):
             yield (placement := place_engines(options.tensor_parallel_size))
@@ -41,6 +44,11 @@ def answer_on_ray(
     answers = run()
     print(next(answers), file=sys.stderr)
     return answers
+
+
+def _resolved(address: str) -> str:
+    """Ray would do the same, but unchecked, and for RAY_ADDRESS=local it would start a Ray with its defaults."""
+    return (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

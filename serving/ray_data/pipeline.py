@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -62,13 +63,14 @@ def answer(
     except (RayError, ExecutionTimeoutError) as error:
         raise ValueError(f"The job failed on Ray. {error}") from None
     finally:
-        ray.kill(desk)
+        desk.close.remote()  # ends the reader
 
 
 def _outcomes(
     desk: Any, placement: Placement, options: Options, questionnaire: Questionnaire
 ) -> Generator[tuple[int, list[Answered] | str]]:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # of a table with few batches
     with DataContext.current(_context()):
         # The reader's resources differ from a worker's, which keeps Ray Data from fusing the two into one task.
         tickets = ray.data.read_datasource(Tickets(desk), num_cpus=0, override_num_blocks=1)

@@ -19,7 +19,11 @@ from tests.table.jobs import ROOT, SIZE, listings
 from tests.vision_model import write_vision_model
 
 pytest.importorskip("ray")
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_environment", "interruptible")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("ray_environment", "interruptible"),
+    pytest.mark.filterwarnings("ignore:os.fork:RuntimeWarning"),
+]
 
 
 @contextmanager

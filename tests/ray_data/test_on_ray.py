@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -160,7 +161,7 @@ def test_a_job_is_refused_while_others_hold_the_gpus(job, on_ray, monkeypatch):
     group = ray.util.placement_group([{"GPU": 2}])
     assert group.wait(60)
     while ray.available_resources().get("GPU"):
-        pass
+        time.sleep(0.1)
     monkeypatch.setattr("serving.ray_data.cluster._SECONDS_TO_FREE", 0)
-    job.assert_refused("Other jobs hold Ray's GPUs: an engine needs 1, and 0 are free.", "--ray", "local")
+    assert on_ray() == 2 and "Other jobs hold Ray's GPUs: an engine needs 1, and 0 are free." in job.err
     ray.util.remove_placement_group(group)

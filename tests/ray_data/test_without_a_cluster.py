@@ -34,12 +34,14 @@ def test_a_malformed_address_is_refused(job, address):
     job.assert_refused("--ray takes local, auto, or the HOST:PORT", "--ray", address)
 
 
-def test_a_closed_port_and_ray_client_are_refused(job):
+def test_a_closed_port_and_ray_client_are_refused(job, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         job.assert_refused(f"Cannot reach Ray at {address}: Connection refused.", "--ray", address)
         job.assert_refused("does not run through Ray Client", "--ray", f"ray://{address}")
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        job.assert_refused(f"Cannot reach Ray at {address}", "--ray", "auto")
 
 
 @pytest.mark.parametrize(
