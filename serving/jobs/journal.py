@@ -33,7 +33,7 @@ class Journal:
         completes "The row ...". `row_starts` gives the ways in which the next row of this job could begin. They tell
         whose a torn row was, even if that is all the file holds.
         """
-        with _reporting(self.path), open(self._file.fileno(), "rb", closefd=False) as reader:
+        with reporting_write_errors(self.path), open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
             text = b"\n"
             for number, text in enumerate(reader, 1):
@@ -49,7 +49,7 @@ class Journal:
     def write(self, row: dict[str, Any]) -> None:
         """In ASCII, so that no reader can take a character of an answer for the end of a line."""
         data = json.dumps(row, allow_nan=False).encode() + b"\n"
-        with _reporting(self.path):
+        with reporting_write_errors(self.path):
             try:
                 left = memoryview(data)
                 while left:
@@ -64,7 +64,7 @@ class Journal:
             self.sync()
 
     def sync(self) -> None:
-        with _reporting(self.path):
+        with reporting_write_errors(self.path):
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
@@ -94,7 +94,7 @@ def _parsed(text: bytes) -> Any:
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
     """The lock is the kernel's, so it ends with the process however that ends."""
-    with _reporting(path):
+    with reporting_write_errors(path):
         if path.exists() and not path.is_file():
             raise ValueError(f"The output must be a regular file, which a later run can resume. {path} is not.")
         file = io.FileIO(path, "a+")
@@ -109,7 +109,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
 
 
 @contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

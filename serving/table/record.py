@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hybridlm.engine import Options
-from serving.jobs.journal import Journal, open_journal
+from serving.jobs.journal import Journal, open_journal, reporting_write_errors
 from serving.jobs.settings import deciding_settings, job_id
 from serving.table.answering import Answered
 from serving.table.questionnaire import Questionnaire
@@ -74,7 +74,7 @@ class Record:
     def check_output(self) -> bool:
         """Whether the output has all the rows so far. Raises ValueError if it must not be replaced."""
         output = self._output
-        with _reporting(output):
+        with reporting_write_errors(output):
             if output.exists() and not output.is_file():
                 raise ValueError(f"The output must be a regular file, and {output} is not.")
             if not output.exists() or not output.stat().st_size:
@@ -101,7 +101,7 @@ class Record:
         partial = self._output.with_name(f".hybridlm-{job_id(self._output.name)}.partial")
         self._journal.sync()
         try:
-            with _reporting(self._output):
+            with reporting_write_errors(self._output):
                 partial.unlink(missing_ok=True)
                 write(partial)
                 with partial.open("rb") as file:
@@ -166,11 +166,3 @@ def open_record(output: Path, identity: Identity, columns: Mapping[str, type]) -
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror}.") from None

@@ -126,10 +126,10 @@ def test_images_in_the_input_and_in_questions_are_encoded_once(fresh):
 
 
 def many_questions(count, most_options, seed=0):
-    """Half of them list the same options, so that they share a long opening, and options start alike too."""
+    """Half of them list the same options, as a boolean needs a list, and so share a long opening."""
     rng = random.Random(seed)
     phrases = [" ".join(words) for size in (1, 2, 3) for words in itertools.product(WORDS, repeat=size)]
-    shared = rng.sample(phrases, most_options)
+    shared = [True, *rng.sample(phrases, most_options - 1)]
     return [
         choice(
             shared if index % 2 else rng.sample(phrases, rng.randint(2, most_options)),
