@@ -112,7 +112,7 @@ class AsyncLLM:
         ]
         if not submissions:
             return []
-        with self.thread.open(submissions) as call:
+        with self.thread.open(submissions, as_one=True) as call:
             await call.submit(0, slow_to_build=True, together=True)
             async for update in call.updates():
                 if update.deltas[0].finish_reason == "abort":

@@ -48,12 +48,14 @@ class EngineThread(threading.Thread):
         self._links = WeakValueDictionary[asyncio.AbstractEventLoop, Link]()
         self._stopped = False
         self._calls: set[Call] = set()
-        self._ids: dict[str, tuple[Call, int]] = {}
+        self._ids: dict[str, tuple[Call, range]] = {}  # with the places that each aborts
         self._futures: set[Future[Any]] = set()
 
     @contextmanager
-    def open(self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf) -> Iterator[Call]:
-        """Leaving the block, in any way, frees the call's requests and their ids."""
+    def open(
+        self, submissions: Sequence[Submission], max_unread_bytes: float = math.inf, *, as_one: bool = False
+    ) -> Iterator[Call]:
+        """Leaving the block, in any way, frees the call's requests and their ids. If `as_one`, each id aborts all."""
         loop = asyncio.get_running_loop()
         with self._lock:
             call = Call(self._links.setdefault(loop, Link(self, loop)), submissions, max_unread_bytes)
@@ -61,7 +63,8 @@ class EngineThread(threading.Thread):
             for submission in submissions:
                 check_request_id(submission.request_id, self._ids)
             self._calls.add(call)
-            self._ids.update({each.request_id: (call, index) for index, each in enumerate(submissions)})
+            for index, submission in enumerate(submissions):
+                self._ids[submission.request_id] = call, range(len(submissions)) if as_one else range(index, index + 1)
         try:
             yield call
         finally:
@@ -72,8 +75,8 @@ class EngineThread(threading.Thread):
     def drop(self, call: Call) -> None:
         """Abort what is left of a call, and free those ids that are still its own."""
         with self._lock:
-            for index, submission in enumerate(call.submissions):
-                if self._ids.get(submission.request_id) == (call, index):
+            for submission in call.submissions:
+                if submission.request_id in self._ids and self._ids[submission.request_id][0] is call:
                     del self._ids[submission.request_id]
         call.abort(range(len(call.submissions)))
 
@@ -81,8 +84,8 @@ class EngineThread(threading.Thread):
         """The ids are free again at once. An unknown one does nothing."""
         with self._lock:
             found = [self._ids.pop(each) for each in request_ids if each in self._ids]
-        for call, index in found:
-            call.abort([index])
+        for call, places in found:
+            call.abort(places)
 
     def fail_calls(self, failure: Callable[[], Exception]) -> None:
         with self._lock:

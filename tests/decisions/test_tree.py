@@ -216,3 +216,19 @@ def test_async_llm_gives_the_same_decisions_and_can_abort_them(fresh):
     assert [each.answers[0].name for each in decisions] == ["color", "color"]
     for ours, theirs in zip(decisions, blocking, strict=True):
         np.testing.assert_allclose(logarithms(ours.answers[0]), logarithms(theirs.answers[0]), atol=2e-3, rtol=0)
+
+
+def test_an_id_aborts_the_whole_call_even_after_its_first_input_is_answered(fresh):
+    threaded = AsyncLLM.around(fresh()._core)
+
+    def abort_the_rest(deltas):
+        if deltas:
+            threaded.thread.abort_ids(["call"])
+
+    threaded.thread.observe = lambda deltas: asyncio.get_running_loop().call_soon(abort_the_rest, deltas)
+    inputs = [f"{number} {KETTLE * 8}" for number in range(60)]
+    try:
+        with pytest.raises(RuntimeError, match="aborted before its options were scored"):
+            asyncio.run(asyncio.wait_for(threaded.decide(inputs, [predicate()], request_id="call"), 120))
+    finally:
+        threaded.shutdown()
