@@ -31,7 +31,7 @@ from hybridlm.outputs import (
 from hybridlm.runner.row_settings import Sampling, TokenRules
 from hybridlm.scheduler import Sequence
 from hybridlm.scheduler.image_layout import cache_keys
-from hybridlm.scheduler.sequence import Miss
+from hybridlm.scheduler.sequence import Cost, Miss
 
 type Changes = dict[Sequence, Request]
 """The completions that have grown or ended. A request that scores candidates is listed once, when it ends."""
@@ -80,7 +80,7 @@ class Request:
         """0 until it has results: before that, a token that was not computed may still be."""
         self._rules, self._model, self._seed = rules, model, seed
         self._computed = np.zeros(len(prompt.token_ids), bool)
-        self._miss = Miss()
+        self._miss, self._cost = Miss(), Cost()
         self._prompt_scores = None
         if (top := params.prompt_logprobs) is not None:
             self._prompt_scores = PromptScores(prompt.token_ids, params.prompt_logprob_start, top, model.token_text)
@@ -126,6 +126,11 @@ class Request:
     def num_separate_tokens(self) -> int:
         """What a prompt for each of its tries would compute."""
         return sum(len(self.prompt.token_ids) + len(trie.stem) + trie.num_tokens for trie in self.candidates or ())
+
+    @property
+    def num_prefill_tokens(self) -> int:
+        """Those that ran for it, each as often as it ran. What several requests share counts for one of them."""
+        return self._cost.prefill_tokens
 
     def unfold(self) -> tuple[list[Sequence], list[Sequence]]:
         """As `Branches.unfold`. The new branches take the place of those in `sequences` that have their scores."""
@@ -260,6 +265,7 @@ class Request:
             prompt_keys=np.array(keys, np.int64),
             computed=self._computed,
             miss=self._miss,
+            cost=self._cost,
             checkpoints=prompt.checkpoints,
             boundary=prompt.boundary,
             cache_salt=prompt.cache_salt,

@@ -178,7 +178,9 @@ class PrefillPlanner:
         first.sequence.computed[start:end] = True
         samples = run.ends and first.sequence.draws
         # After a preemption, the last token is one of the answer that the model has not seen yet. That is decode.
-        self._counters.prefill_tokens += end - start - (samples and end > len(first.sequence.computed))
+        prefilled = end - start - (samples and end > len(first.sequence.computed))
+        self._counters.prefill_tokens += prefilled
+        first.sequence.cost.prefill_tokens += prefilled
         images = self._images.inputs(plan, first, start, end)
         queries = []
         for sequence in {id(seat.sequence.queries): seat.sequence for seat in run.seats}.values():

@@ -55,6 +55,13 @@ class Miss:
 
 
 @dataclass(eq=False, slots=True)
+class Cost:
+    """A request's part of the engine's `prefill_tokens`. Its sequences share it."""
+
+    prefill_tokens: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
     """The prompt's cache keys, then the output so far. Sequences may share the list until they get a seat."""
@@ -81,6 +88,7 @@ class Sequence:
     draws: bool = True
     """False in a sequence that only scores, and ends with its prefill."""
     miss: Miss = field(default_factory=Miss)
+    cost: Cost = field(default_factory=Cost)
     seat: "Seat | None" = None
     leaf: Node = field(init=False)
     """Ends the path of all tokens but the last, as of queueing. The last is left to compute, for its logits.

@@ -93,7 +93,8 @@ class Answerer:
     def _read(self, task: _Task) -> Answered:
         cells: dict[str, object] = {}
         errors: list[str] = []
-        computed = separate = generated = 0
+        computed = sum(request.num_prefill_tokens for request in task.requests)
+        separate = generated = 0
         requests = iter(task.requests)
         if self._decided:
             request = next(requests)
@@ -102,12 +103,10 @@ class Answerer:
             except RuntimeError as error:
                 errors.append(str(error))
             else:
-                computed += decision.usage.input_tokens - decision.usage.input_tokens_details.cached_tokens
                 separate += request.num_separate_tokens
                 for answer in decision.answers:
                     cells |= self._cells(answer)
         for (question, _), request in zip(self._extracts, requests, strict=True):
-            computed += len(request.prompt.token_ids) - request.num_cached_tokens
             separate += len(request.prompt.token_ids)
             generated += len(request.output().outputs[0].token_ids)
             try:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -87,6 +88,16 @@ def test_extracts_start_from_the_decisions_prefix(engine):
     assert answered.computed_tokens == engine.stats().prefill_tokens - before
     assert answered.computed_tokens <= decision.num_tree_tokens + sum(lengths) - 2 * shared
     assert answered.computed_tokens + answered.saved_tokens == decision.num_separate_tokens + sum(lengths)
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_the_tokens_are_those_that_the_engine_computed(engine, monkeypatch, shares):
+    """Twins share their questions too. With caching off, each option computes its row again."""
+    monkeypatch.setattr(engine.factory, "model", replace(engine.model, share_prefixes=shares))
+    row, before = RowInput(EXAMPLE["listing"], None), engine.stats().prefill_tokens
+    answered = list(Answerer(engine, Questionnaire.read([COLOR, SIZE, PRICE], ["text"])).run([(1, row), (2, row)]))
+    assert sum(each.computed_tokens for each in answered) == engine.stats().prefill_tokens - before
+    assert [each.saved_tokens > 0 for each in answered] == [shares, shares]
 
 
 @pytest.mark.parametrize(
