@@ -1,5 +1,6 @@
 """What a job asks of every row, and the columns that the answers fill. It needs no model, and can be pickled."""
 
+import difflib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -111,16 +112,18 @@ def _read(fields: Any, place: str) -> tuple[str, Question | Extract]:
         raise ValueError(f"{place} must be an object with a type, a name and instructions, not {describe(fields)}.")
     kind = fields.get("type")
     if kind not in _TYPES:
-        raise ValueError(f"{place} needs a type, one of {', '.join(_TYPES)}. {_type_hint(fields)}".rstrip())
+        raise ValueError(f"{place} needs a type, one of {', '.join(_TYPES)}{_type_hint(fields)}")
     question = _read_extract(fields, place) if kind == "extract" else read_question(fields, place)
     return _text(question.name, f"{place}.name"), question
 
 
 def _type_hint(fields: Mapping[str, Any]) -> str:
+    """Completes the sentence that lists the types."""
     if (kind := fields.get("type")) is not None:
-        return str(unsupported("type", describe(kind).strip("'").lower(), _TYPES))
+        nearest = difflib.get_close_matches(describe(kind).lower(), _TYPES, 1)
+        return f", not {describe(kind)}." + "".join(f" Did you mean {match}?" for match in nearest)
     strangers = [key for key in fields if key not in (*_EXTRACT_KEYS, "choices", "levels")]
-    return str(unsupported("key", describe(strangers[0]), _EXTRACT_KEYS)) if strangers else ""
+    return f". {unsupported('key', describe(strangers[0]), _EXTRACT_KEYS)}" if strangers else "."
 
 
 def _read_extract(fields: Mapping[str, Any], place: str) -> Extract:

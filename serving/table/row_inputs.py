@@ -15,6 +15,8 @@ from hybridlm.engine import describe, utf8
 _TEMPLATE_TOKEN = re.compile(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]*\}|[{}])")
 _ESCAPES = (("{{", "{"), ("}}", "}"), (r"\n", "\n"), (r"\t", "\t"), ("\\\\", "\\"))
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_INDEX = re.compile(r"\s*|__index_level_\d+__")
+"""The name under which pandas and R write an index: none in CSV, and a made-up one in Parquet."""
 _MAX_KEY = 1 << 16
 _MAX_LISTED_COLUMNS = 20
 
@@ -62,8 +64,8 @@ class RowReader:
                 f"Write a column's name in braces. {_listing(columns)}"
             )
         # One spelling for every letter case of a header, or the answers would depend on it.
-        # A column without a name is the index that pandas and R write, and says nothing about its row.
-        named = (column for column in columns if column.strip() and column != image_column)
+        # An index says nothing about its row.
+        named = (column for column in columns if not _INDEX.fullmatch(column) and column != image_column)
         labels = {column: _tidy(column).capitalize() for column in named}
         return cls(template, labels, image_column, (image_folder or Path()).absolute())
 

@@ -35,8 +35,8 @@ def test_the_columns_follow_the_questions():
         ([PRICE | {"name": f"q{i}"} for i in range(401)], "not 401"),
         (["What is it?"], r"questions\[0\] must be an object"),
         ([COLOR, PRICE | {"type": "extrakt"}], r"questions\[1\].*Did you mean extract"),
-        ([COLOR | {"type": "CHOICE"}], "Did you mean choice"),
-        ([COLOR | {"type": ["choice"]}], "needs a type, one of predicate, choice, score, extract"),
+        ([COLOR | {"type": "CHOICE"}], r"not 'CHOICE'. Did you mean choice\?"),
+        ([COLOR | {"type": ["choice"]}], "one of predicate, choice, score, extract, not a value of type list.$"),
         ([{"Type": "extract", "name": "a", "instructions": "?"}], "Did you mean type"),
         ([PRICE | {"shema": {}}], "Did you mean schema"),
         ([IS_RED | {"instruction": "?"}], "Did you mean instructions"),
@@ -57,6 +57,11 @@ def test_the_columns_follow_the_questions():
 def test_wrong_questions_are_refused(questions, message):
     with pytest.raises(ValueError, match=message):
         Questionnaire.read(questions, ["Title", "score_confidence"])
+
+
+@pytest.mark.parametrize("index", ["", "__index_level_0__"], ids=["csv", "parquet"])
+def test_the_index_that_pandas_writes_is_not_shown(index):
+    assert Questionnaire.read([COLOR], [index, "title"]).input_of({index: "17", "title": "lamp"}).text == "Title: lamp"
 
 
 def test_a_table_with_an_error_column_is_refused():
