@@ -117,7 +117,9 @@ class _Run:
                 for task in finished:
                     write(self._row(task))
                     if task.reading is None:
-                        saved_within_lines += task.requests[0].num_separate_tokens - task.requests[0].num_tree_tokens
+                        (request,) = task.requests
+                        saved = max(request.num_separate_tokens - request.num_prefill_tokens, 0)
+                        saved_within_lines += saved - request.num_cached_tokens
         output.sync()
         work = Work.between(before, engine.stats(), time.monotonic() - started)
         work = replace(work, saved_tokens=work.saved_tokens + saved_within_lines)

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -75,6 +76,12 @@ def test_shuffled_decisions_compute_each_input_once_and_the_summary_counts_it(jo
     assert computed <= 1.05 * sum(request.num_tree_tokens for request in requests)
     saved = int(job.out.partition("computed, ")[2].split()[0].replace(",", ""))
     assert computed + saved == pytest.approx(sum(request.num_separate_tokens for request in requests), rel=0.02)
+
+
+def test_nothing_counts_as_saved_with_caching_off(job, engine, monkeypatch):
+    monkeypatch.setattr(engine.factory, "model", replace(engine.model, share_prefixes=False))
+    job.write([decision("a")])
+    assert job.run() == 0 and " 0 saved" in job.out
 
 
 def test_a_decision_sorts_as_the_chat_of_its_input_does():
