@@ -19,7 +19,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray", "ignor
 
 
 @pytest.fixture(scope="module")
-def processes(ray_environment):
+def earlier_sockets():
+    """What other tests left open in this process before Ray started, such as a connection to the model hub."""
+    return {(each.laddr, each.raddr) for each in psutil.Process().net_connections("inet")}
+
+
+@pytest.fixture(scope="module")
+def processes(ray_environment, earlier_sockets):
     """Returns Ray's processes, with their command lines."""
     from serving.ray_data.cluster import local_ray
 
@@ -61,7 +67,7 @@ def workers(processes):
     return [process for process, command in processes().items() if command.startswith("ray::MapWorker")]
 
 
-def assert_private(processes):
+def assert_private(processes, earlier_sockets):
     """Of the driver too, which listens for its workers."""
     listening, peers = [], []
     for process in (*processes(), psutil.Process()):
@@ -69,13 +75,16 @@ def assert_private(processes):
             connections = process.net_connections("inet")
         except psutil.NoSuchProcess:
             continue
+        connections = [each for each in connections if (each.laddr, each.raddr) not in earlier_sockets]
         listening += [connection.laddr.ip for connection in connections if not connection.raddr]
         peers += [connection.raddr.ip for connection in connections if connection.raddr]
     addresses = {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in listening + peers}
     assert len(listening) >= 5 and all(address.is_loopback for address in addresses), addresses
 
 
-def test_a_job_begun_without_ray_goes_on_with_two_workers_and_outlives_one(job, on_ray, processes, monkeypatch):
+def test_a_job_begun_without_ray_goes_on_with_two_workers_and_outlives_one(
+    job, on_ray, processes, earlier_sockets, monkeypatch
+):
     rows = listings(48)
     rows[37] = ("lamp " * 20_000, "red", "$1")
     job.write(rows)
@@ -90,7 +99,7 @@ def test_a_job_begun_without_ray_goes_on_with_two_workers_and_outlives_one(job, 
         if not killed and len(job.journaled()) > 12 and (worker := frozen_at_work(processes)):
             killed.append(len(workers(processes)))
             worker.kill()
-            assert_private(processes)
+            assert_private(processes, earlier_sockets)
 
     after_each_row(monkeypatch, kill_one_at_work)
     assert on_ray() == 1
@@ -101,7 +110,7 @@ def test_a_job_begun_without_ray_goes_on_with_two_workers_and_outlives_one(job, 
     assert job.num_starts == 1  # the driver loaded no model for the second run
 
 
-def test_ray_keeps_to_loopback_and_sends_no_usage_statistics(processes):
+def test_ray_keeps_to_loopback_and_sends_no_usage_statistics(processes, earlier_sockets):
     @ray.remote(num_cpus=0)
     def in_a_worker():
         from ray._common.usage.usage_lib import usage_stats_enabled
@@ -109,7 +118,7 @@ def test_ray_keeps_to_loopback_and_sends_no_usage_statistics(processes):
         return usage_stats_enabled(), ray.util.get_node_ip_address()
 
     assert ray.get(in_a_worker.remote()) == (False, "127.0.0.1")
-    assert_private(processes)
+    assert_private(processes, earlier_sockets)
     programs = {Path(word).name for command in processes().values() for word in command.split()[:3]}
     assert "raylet" in programs and "log_monitor.py" in programs
     assert "dashboard.py" not in programs  # it sends the statistics, and asks clouds' metadata addresses in any case
