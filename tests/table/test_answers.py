@@ -78,7 +78,7 @@ def test_extracts_start_from_the_decisions_prefix(engine):
     text, brand = EXAMPLE["listing"].strip(), PRICE | {"name": "brand", "instructions": "Who makes it?"}
     messages = [{"role": "user", "content": text}]
     decision = engine.factory.decide(messages, list(Questionnaire.read([COLOR, SIZE], ["a"]).questions.values()))
-    chats = [with_question(messages, each["instructions"]) for each in (PRICE, brand)]
+    chats = [with_question(messages, "Answer briefly.\n" + each["instructions"]) for each in (PRICE, brand)]
     prompts = [engine.factory.from_chat(chat, GREEDY, chat_template_kwargs=NO_THINKING).prompt for chat in chats]
     shared, lengths = len(decision.prompt.token_ids), [len(prompt.token_ids) for prompt in prompts]
     assert shared > 100
