@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from hybridlm.decisions.questions import Option, Part, Question
 
+BRIEFLY = "Answer briefly.\n"
+"""Without it, a small chat model often writes a paragraph, or declines. A table's extracts begin with it too."""
+
 
 class Phrase(NamedTuple):
     parts: list[Part]
@@ -26,7 +29,7 @@ class Wording:
             return Phrase(["Answer Yes or No.\n", *parts], ["Yes", "No"])
         if all(_speaks_for_itself(option) for option in question.options):
             # Small models copy from a list, whatever the input says. Without one, the options' order plays no part.
-            return Phrase(["Answer briefly.\n", *parts], [str(option.value) for option in question.options])
+            return Phrase([BRIEFLY, *parts], [str(option.value) for option in question.options])
         listed = ", ".join(map(_entry, question.options))
         return Phrase([f"Options: {listed}\n", *parts], _spellings([option.value for option in question.options]))
 

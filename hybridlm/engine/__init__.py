@@ -4,6 +4,7 @@ from hybridlm.decisions.answers import InputTokensDetails
 from hybridlm.decisions.inputs import as_inputs, read_input
 from hybridlm.decisions.prompts import with_question
 from hybridlm.decisions.questions import MAX_OPTIONS, MAX_QUESTIONS, Option, Question, read_question, read_questions
+from hybridlm.decisions.wording import BRIEFLY
 from hybridlm.engine.arguments import (
     Conversation,
     ParamsPerPrompt,

@@ -51,6 +51,18 @@ def with_photos(rows: Sequence[Row], questionnaire: Questionnaire) -> list[Row |
     return loaded
 
 
+def split_off_failed(rows: Iterable[Row | Answered]) -> tuple[list[Row], list[Answered]]:
+    """The rows to ask about, and those that have their error already. Both keep their order."""
+    unanswered: list[Row] = []
+    failed: list[Answered] = []
+    for row in rows:
+        if isinstance(row, Answered):
+            failed.append(row)
+        else:
+            unanswered.append(row)
+    return unanswered, failed
+
+
 def as_data_url(photo: object) -> str:
     """Of a path, a file's bytes, an array of pixels or a data URL. A ValueError has the engine's words."""
     try:

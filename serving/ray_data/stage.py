@@ -9,7 +9,7 @@ import pyarrow as pa
 from ray.data.block import BlockAccessor
 
 from hybridlm.engine import Engine, Options, start
-from serving.ray_data.batches import Row, as_data_url
+from serving.ray_data.batches import Row, as_data_url, split_off_failed
 from serving.table.answering import Answered, Answerer
 from serving.table.questionnaire import Questionnaire
 from serving.table.reading import cell_text
@@ -41,12 +41,7 @@ class AskStage:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         if table.column_names != self._columns:
             self._prepare(table.column_names)
-        rows, answers = [], []
-        for row in self._rows(table):
-            if isinstance(row, Answered):
-                answers.append(row)
-            else:
-                rows.append(row)
+        rows, answers = split_off_failed(self._rows(table))
         answers += self._answerer.run(sorted(rows, key=lambda row: row[1].prefix_key))
         answers.sort(key=lambda answer: answer.number)
         types = {str: pa.string(), bool: pa.bool_(), float: pa.float64()}

@@ -8,7 +8,7 @@ import pyarrow as pa
 import ray
 
 from hybridlm.engine import Options, start, summarize
-from serving.ray_data.batches import Row
+from serving.ray_data.batches import Row, split_off_failed
 from serving.table.answering import Answered, Answerer
 from serving.table.questionnaire import Questionnaire
 
@@ -48,5 +48,5 @@ class Worker:
             except ValueError as error:
                 raise ValueError(f"The model does not load on {socket.gethostname()}. {error}") from None
             self._answerer = Answerer(engine, self._questionnaire)
-        failed = [row for row in rows if isinstance(row, Answered)]
-        return failed + list(self._answerer.run(row for row in rows if not isinstance(row, Answered)))
+        unanswered, failed = split_off_failed(rows)
+        return [*failed, *self._answerer.run(unanswered)]

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from hybridlm import ChoiceAnswer, PredicateAnswer, SamplingParams, ScoreAnswer, StructuredOutputsParams
-from hybridlm.engine import Engine, Request, describe, summarize, with_question
+from hybridlm.engine import BRIEFLY, Engine, Request, describe, summarize, with_question
 from serving.jobs.feeder import Feeder
 from serving.table.questionnaire import ERROR_COLUMN, Extract, Questionnaire, RowInput, confidence_column
 
 MAX_ANSWER_TOKENS = 512
-_BRIEFLY = "Answer briefly.\n"
-"""As before a choice. Without it, a small chat model often writes a paragraph, or declines to answer."""
 _DECIMALS = 4
 """Further digits depend on what else was in the batch."""
 _PLACE = re.compile(r"^questions\[\d+\] \((.*?)\): ")
@@ -89,7 +87,7 @@ class Answerer:
             return _Task(number, [], summarize(error))
 
     def _extraction(self, messages: list[dict[str, Any]], question: Extract, params: SamplingParams) -> Request:
-        chat = with_question(messages, _BRIEFLY + question.instructions.strip())
+        chat = with_question(messages, BRIEFLY + question.instructions.strip())
         return self._engine.factory.from_chat(chat, params, chat_template_kwargs={"enable_thinking": False})
 
     def _read(self, task: _Task) -> Answered:
