@@ -24,6 +24,8 @@ type Ref = Any
 
 # The least size of a tensor-core product along any axis.
 MIN_DOT_SIZE = 16
+_FIRST_WITH_FP8 = 89  # compute capability
+_OVERFLOWING_SIZES = range(2**31 + 1, 2**32 + 1)
 
 
 def back_end() -> ModuleType:
@@ -105,6 +107,41 @@ def full_dot(a: jax.Array, b: jax.Array, **transposes: bool) -> jax.Array:
     pairs = [(i, order - i) for order in (2, 1, 0) for i in range(len(left)) if 0 <= order - i < len(right)]
     first, *rest = (dot(left[i], right[j], **transposes) for i, j in pairs)
     return sum(rest, first)
+
+
+def e4m3_to_float(codes: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """The FP8 numbers whose bits are the uint8 `codes`, exactly. The two codes of NaN may give 480 instead.
+
+    A kernel takes FP8 as bytes, because Triton refuses the type itself on a card that has no instruction for it.
+    """
+    if back_end().is_gpu_device() and back_end().get_gpu_info().compute_capability >= _FIRST_WITH_FP8:
+        return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(dtype)
+    # Laid over a float16's sign, low exponent bits and mantissa, the bits mean 2^-8 of their number, subnormals too.
+    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    return (lax.bitcast_convert_type(bits, jnp.float16) * 256).astype(dtype)
+
+
+def addressable(array: jax.Array) -> jax.Array:
+    """`array` as a kernel must take it: itself, or its bytes in uint16 pairs, which `unpair` undoes after a load.
+
+    Pallas's offsets are int32 up to 4 GiB, so they overflow for a one-byte array of more than 2 GiB. Pairs halve them,
+    and XLA makes that view without a copy.
+    """
+    if array.dtype.itemsize > 1 or array.size not in _OVERFLOWING_SIZES:
+        return array
+    if array.shape[-1] % 2:
+        raise ValueError(f"A one-byte array of 2 to 4 GiB needs an even last axis, and has shape {list(array.shape)}.")
+    return lax.bitcast_convert_type(array.reshape(*array.shape[:-1], -1, 2), jnp.uint16)
+
+
+def unpair(pairs: jax.Array) -> jax.Array:
+    """uint16 [..., N] -> uint8 [..., 2 N]."""
+    return interleave(pairs.astype(jnp.uint8), (pairs >> 8).astype(jnp.uint8))
+
+
+def interleave(even: jax.Array, odd: jax.Array) -> jax.Array:
+    """Two of [..., N] -> [..., 2 N]."""
+    return jnp.stack([even, odd], axis=-1).reshape(*even.shape[:-1], -1)
 
 
 def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:
