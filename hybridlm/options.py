@@ -14,7 +14,6 @@ from hybridlm.speculation.config import SpeculativeConfig
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
         "enable_lora": (False, None),
-        "quantization": (None,),
         "pipeline_parallel_size": (1,),
         "enable_chunked_prefill": (True, None),
         "tokenizer": (None,),
@@ -63,6 +62,9 @@ class Options:
     )
     dtype: str = _option(
         "auto", str, "auto is bfloat16 on a GPU and float32 on a CPU", choices=("auto", "bfloat16", "float32")
+    )
+    quantization: str | None = _option(
+        None, str, "round a wide model's weights while it loads; a quantized one needs none", choices=("int8", "fp8")
     )
     load_format: str = _option(
         "auto", str, "dummy makes random weights from config.json", choices=("auto", "safetensors", "orbax", "dummy")
@@ -144,8 +146,7 @@ class Options:
         for name, value in keywords.items():
             if name in _UNSUPPORTED:
                 if value not in _UNSUPPORTED[name]:
-                    hint = " An FP8 release loads without it." if name == "quantization" else ""
-                    raise ValueError(f"{name}={value!r} is not supported.{hint}")
+                    raise ValueError(f"{name}={value!r} is not supported.")
             elif name == "mamba_cache_mode":
                 raise ValueError("mamba_cache_mode is not supported: enable_prefix_caching covers it.")
             elif name not in known:

@@ -110,3 +110,4 @@ class Stats:
     host_bytes_used: int
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    weight_bytes: int = 0

@@ -129,6 +129,7 @@ class Engine:
                 kv_tokens_running=cache.pages.capacity - cache.num_available_pages,
                 host_bytes_used=cache.host.bytes_used,
                 compilations=self.runner.compiler.num_compiled,
+                weight_bytes=self.runner.weight_bytes,
                 kv_tokens_used=cache.pages.capacity - cache.pages.num_free,
                 kv_cache_tokens=cache.pages.capacity,
                 snapshot_slots_used=cache.num_snapshots,

@@ -2,8 +2,7 @@
 
 import os
 from functools import cache
-
-import jax
+from typing import cast
 
 from hybridlm.engine.core import Engine
 from hybridlm.engine.detokenizer import token_text
@@ -14,10 +13,10 @@ from hybridlm.engine.speculation import Speculation
 from hybridlm.inputs import load_tokenizer
 from hybridlm.loading.draft import find_draft_layer
 from hybridlm.loading.model_files import ModelFiles, sampling_defaults
+from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.vision import Vision, find_vision
-from hybridlm.loading.weights import load_weights, parameters, randomize_weights
+from hybridlm.loading.weights import load_weights, num_parameters, parameters, randomize_weights
 from hybridlm.models.decoder import Decoder
-from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.options import Options
 from hybridlm.parallel.split import check_devices
 from hybridlm.runner.device import enable_compilation_cache, find_device, find_group
@@ -27,6 +26,7 @@ from hybridlm.runner.verifier import Verifier
 from hybridlm.self_check import check_kernels
 from hybridlm.speculation.drafter import Drafter
 from hybridlm.speculation.policy import Costs
+from pallas_kernels.narrow_matmul import Number
 
 
 def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_by: str | None = None) -> Engine:
@@ -42,6 +42,10 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     vision, tower = (found, found.tower) if isinstance(found, Vision) else (None, None)
     config = options.speculation
     draft = find_draft_layer(files, model) if config is not None and config.method == "mtp" else None
+    backend = device.backend(options.kernel_backend)
+    if options.quantization:
+        for narrowed in filter(None, (model, draft)):
+            narrow_while_loading(narrowed, cast(Number, options.quantization), group.size, backend)
     limits = fit_limits(options, model, device, vision, draft)
 
     tokenizer = load_tokenizer(files.folder, trust_remote_code=options.trust_remote_code)
@@ -73,7 +77,6 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     )
 
     enable_compilation_cache()
-    backend = device.backend(options.kernel_backend)
     check_kernels(model, tower, limits, backend, devices=group.size, max_logprobs=options.max_logprobs)
     if options.load_format == "dummy":
         randomize_weights(model, options.seed, group)
@@ -98,9 +101,5 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     if config is None:
         return Engine(runner, limits, factory, saver)
     verifier, head = Verifier(runner), vocab_size * model.config.hidden_size
-    costs = Costs.estimate(_size(model), head + _size(draft), on_gpu=device.is_gpu)
+    costs = Costs.estimate(num_parameters(model), head + num_parameters(draft), on_gpu=device.is_gpu)
     return Engine(runner, limits, factory, saver, Speculation(Drafter(config, costs, verifier.ready_sizes), verifier))
-
-
-def _size(module: Decoder | DraftLayer | None) -> int:
-    return sum(array.size for array in jax.tree.leaves(module))

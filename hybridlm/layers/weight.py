@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from hybridlm.parallel.group import DeviceGroup, gather
 from hybridlm.parallel.split import REPLICATED, Section, Split
 from pallas_kernels import Backend, grouped_matmul
+from pallas_kernels.narrow_matmul import NarrowMatrix
 
 _FEW_ROWS = 96
 """A CPU product repacks its right operand, which for few rows costs as much as the arithmetic. The weight then goes on
@@ -98,10 +99,12 @@ class Parameter(nnx.Param[Any]):
         value = self.get_value()
         return value.splits(self.split) if isinstance(value, Weight) else self.split
 
-    def fill(self, whole: np.ndarray | jax.Array, group: DeviceGroup) -> None:
+    def fill(self, whole: np.ndarray | jax.Array | NarrowMatrix, group: DeviceGroup) -> None:
         """Replace the shapes by arrays on the devices."""
         shapes = self.get_value()
-        arrays = shapes.encode(whole.reshape(shapes.shape)) if isinstance(shapes, Weight) else whole
+        arrays: Any = whole
+        if isinstance(shapes, Weight):
+            arrays = shapes.encode(whole if isinstance(whole, NarrowMatrix) else whole.reshape(shapes.shape))
         self.set_value(jax.tree.map(group.place, arrays, self.splits, jax.tree.map(lambda array: array.dtype, shapes)))
 
     def whole(self) -> np.ndarray:

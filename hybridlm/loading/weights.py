@@ -33,6 +33,11 @@ def parameters(model: nnx.Module) -> dict[str, Parameter]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Parameter)}
 
 
+def num_parameters(model: nnx.Module | None) -> int:
+    """Of the plain form, so a narrow format changes nothing."""
+    return 0 if model is None else sum(math.prod(param.whole_shape) for param in parameters(model).values())
+
+
 def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
     return sum(bytes_per_device(param.get_value(), param.splits, devices) for param in parameters(model).values())
 

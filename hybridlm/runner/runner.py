@@ -10,6 +10,7 @@ import numpy as np
 
 from hybridlm.cache.transfers import Transfer
 from hybridlm.loading.vision import Vision
+from hybridlm.loading.weights import num_parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.parallel.group import DeviceGroup
@@ -56,7 +57,8 @@ class Runner:
         self.compiler = Compiler(programs(_shapes(model), vision_shapes, _shapes(draft)))
         self.has_draft_layer = draft is not None
         weakref.finalize(self, self.compiler.stop)
-        self.buckets = Buckets.fit(limits, sum(weight.size for weight in self.programs.weights), on_gpu=on_gpu)
+        self.weight_bytes = size_in_bytes((model, draft, vision and vision.tower))
+        self.buckets = Buckets.fit(limits, num_parameters(model) + num_parameters(draft), on_gpu=on_gpu)
         self._limits = limits
         self.settings = RowSettings(limits.max_num_seqs, model.config.vocab_size)
         self._samples_wires = {size: self.programs.samples_wire(size) for size in self.buckets.rows}

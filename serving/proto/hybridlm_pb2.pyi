@@ -500,7 +500,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("prefill_tokens", "cached_tokens", "device_hit_tokens", "host_hit_tokens", "reuse_lost_tokens", "generated_tokens", "steps", "preemptions", "host_loads", "snapshots_skipped", "compilations", "running_sequences", "waiting_sequences", "kv_tokens_running", "kv_tokens_used", "kv_cache_tokens", "snapshot_slots_used", "num_snapshot_slots", "host_bytes_used", "images_encoded", "draft_tokens", "accepted_draft_tokens")
+    __slots__ = ("prefill_tokens", "cached_tokens", "device_hit_tokens", "host_hit_tokens", "reuse_lost_tokens", "generated_tokens", "steps", "preemptions", "host_loads", "snapshots_skipped", "compilations", "running_sequences", "waiting_sequences", "kv_tokens_running", "kv_tokens_used", "kv_cache_tokens", "snapshot_slots_used", "num_snapshot_slots", "host_bytes_used", "images_encoded", "draft_tokens", "accepted_draft_tokens", "weight_bytes")
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -523,6 +523,7 @@ class Stats(_message.Message):
     IMAGES_ENCODED_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     prefill_tokens: int
     cached_tokens: int
     device_hit_tokens: int
@@ -545,7 +546,8 @@ class Stats(_message.Message):
     images_encoded: int
     draft_tokens: int
     accepted_draft_tokens: int
-    def __init__(self, prefill_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., device_hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., reuse_lost_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_loads: _Optional[int] = ..., snapshots_skipped: _Optional[int] = ..., compilations: _Optional[int] = ..., running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., kv_tokens_running: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., snapshot_slots_used: _Optional[int] = ..., num_snapshot_slots: _Optional[int] = ..., host_bytes_used: _Optional[int] = ..., images_encoded: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
+    weight_bytes: int
+    def __init__(self, prefill_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., device_hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., reuse_lost_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_loads: _Optional[int] = ..., snapshots_skipped: _Optional[int] = ..., compilations: _Optional[int] = ..., running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., kv_tokens_running: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., snapshot_slots_used: _Optional[int] = ..., num_snapshot_slots: _Optional[int] = ..., host_bytes_used: _Optional[int] = ..., images_encoded: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class ResetPrefixCacheRequest(_message.Message):
     __slots__ = ()
