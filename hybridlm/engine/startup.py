@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from typing import cast
 
 from hybridlm.engine.core import Engine
 from hybridlm.engine.detokenizer import token_text
@@ -12,6 +11,7 @@ from hybridlm.engine.saver import CacheSaver
 from hybridlm.engine.speculation import Speculation
 from hybridlm.inputs import load_tokenizer
 from hybridlm.loading.draft import find_draft_layer
+from hybridlm.loading.formats import narrow_as_configured, narrow_as_stored, number_to_round_to, stored_numbers
 from hybridlm.loading.model_files import ModelFiles, sampling_defaults
 from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.vision import Vision, find_vision
@@ -21,12 +21,11 @@ from hybridlm.options import Options
 from hybridlm.parallel.split import check_devices
 from hybridlm.runner.device import enable_compilation_cache, find_device, find_group
 from hybridlm.runner.runner import Runner
-from hybridlm.runner.sizing import fit_limits
+from hybridlm.runner.sizing import check_fit, fit_limits
 from hybridlm.runner.verifier import Verifier
 from hybridlm.self_check import check_kernels
 from hybridlm.speculation.drafter import Drafter
 from hybridlm.speculation.policy import Costs
-from pallas_kernels.narrow_matmul import Number
 
 
 def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_by: str | None = None) -> Engine:
@@ -34,6 +33,7 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     files = ModelFiles(options.model, options.revision, options.download_dir, options.hf_overrides)
     generation_config = files.read_json("generation_config.json") if options.generation_config == "auto" else {}
     defaults = sampling_defaults(os.fspath(options.model), generation_config)
+    number = number_to_round_to(options, files)
     device = find_device(options.gpu_share, options.tensor_parallel_size)
     model = Decoder(files.config, device.dtype(options.dtype))
     check_devices((param.split for param in parameters(model).values()), options.tensor_parallel_size)
@@ -43,9 +43,16 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     config = options.speculation
     draft = find_draft_layer(files, model) if config is not None and config.method == "mtp" else None
     backend = device.backend(options.kernel_backend)
-    if options.quantization:
+    if number is not None:
         for narrowed in filter(None, (model, draft)):
-            narrow_while_loading(narrowed, cast(Number, options.quantization), group.size, backend)
+            narrow_while_loading(narrowed, number, group.size, backend)
+    elif options.load_format == "dummy":
+        narrow_as_configured(files, model, tower, draft, group.size, backend)
+    elif stored_numbers(files):
+        if files.on_hub:  # a model that is too large is refused before its download
+            narrow_as_configured(files, model, tower, draft, group.size, backend)
+            check_fit(options, model, device, vision, draft)
+        narrow_as_stored(files, model, tower, draft, group.size, backend, options.load_format)
     limits = fit_limits(options, model, device, vision, draft)
 
     tokenizer = load_tokenizer(files.folder, trust_remote_code=options.trust_remote_code)
@@ -79,10 +86,9 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     enable_compilation_cache()
     check_kernels(model, tower, limits, backend, devices=group.size, max_logprobs=options.max_logprobs)
     if options.load_format == "dummy":
-        randomize_weights(model, options.seed, group)
-        for offset, module in enumerate((tower, draft), 1):
+        for offset, module in enumerate((model, tower, draft)):
             if module is not None:
-                randomize_weights(module, options.seed + offset, group)
+                randomize_weights(module, options.seed + offset, group, rounded=number is not None)
     else:
         load_weights(model, tower, files, options.load_format, group, draft=draft)
     runner = Runner(

@@ -9,7 +9,8 @@ from types import MappingProxyType
 from typing import Any
 
 from hybridlm.inputs.validation import integer
-from hybridlm.loading import quantization
+from hybridlm.loading.quantization.configs import read_quantization
+from hybridlm.loading.quantization.scheme import Kind
 from hybridlm.loading.storage import NoDraftLayerError
 from hybridlm.models.families import FAMILIES, Family, qwen_draft, qwen_vision
 from hybridlm.models.positions import ROTARY_KEYS, ROTARY_SECTIONS, rotary_parameters
@@ -53,8 +54,8 @@ class ModelFiles:
         self._revision = revision
         self._download_dir = download_dir
         self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
+        self.on_hub = not self.folder.is_dir()
+        if self.on_hub:
             self.folder = self._download_small_files()
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{self._name} has no config.json. Give a model in transformers' layout.")
@@ -63,7 +64,7 @@ class ModelFiles:
         self.model_type: str = self.settings["model_type"]
         self.architectures: list[str] = self.settings.get("architectures") or []
         self.config = self._family.decoder_config(self.settings)
-        self.fp8_block = quantization.block_shape(self._name, self.settings, self.read_json("hf_quant_config.json"))
+        self.quantization = read_quantization(self._name, self.settings, self.read_json)
 
     @property
     def is_converted(self) -> bool:
@@ -85,7 +86,7 @@ class ModelFiles:
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder, once it has these files."""
-        return self._download(patterns) if self._on_hub else self.folder
+        return self._download(patterns) if self.on_hub else self.folder
 
     def image_processor(self) -> dict[str, Any]:
         """Its settings, or none. transformers saves them inside the processor's, and prefers those."""
@@ -182,6 +183,11 @@ class ModelFiles:
                 f"The model {self._name!r} is not a folder, and fetching it from the Hugging Face hub failed. "
                 f"Check the name and your connection, or try 'demo'. The hub client said: {error}"
             ) from error
+
+
+def module_kind(name: str) -> Kind:
+    """The class that the owner of this parameter has in transformers, by which a quantization's config may name it."""
+    return "Embedding" if name == "embed_tokens.weight" else "Linear"
 
 
 def sampling_defaults(model: str, file: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,64 +1,57 @@
 """Finds a parameter's tensors in a model's safetensors files, and puts them together."""
 
-import json
+import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
-from safetensors import SafetensorError, safe_open
 
-from hybridlm.loading import quantization
-from hybridlm.loading.model_files import DRAFT_PREFIX, ModelFiles
-from hybridlm.loading.storage import Reading, check_shape, missing_tensor
+from hybridlm.loading.model_files import DRAFT_PREFIX, ModelFiles, module_kind
+from hybridlm.loading.narrow_format import NarrowFormat, common_format, copy_into
+from hybridlm.loading.quantization.configs import ADVICE, MODELOPT_FILE
+from hybridlm.loading.quantization.layouts import code_names, find_narrow
+from hybridlm.loading.quantization.scheme import Kind, Scheme
+from hybridlm.loading.safetensors_headers import FLOATS, Stored, StoredTensors
+from hybridlm.loading.storage import NarrowReading, Reading, missing_tensor, narrow_reading
 from hybridlm.models.sources import EACH_EXPERT, Source
+from pallas_kernels.narrow_matmul import NarrowMatrix
 
-_FLOATS = MappingProxyType({"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32})
-_FP8 = "F8_E4M3"
-
-
-class _Stored(NamedTuple):
-    shard: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    offset: int
-
-    def read(self) -> np.ndarray:
-        """Mapped by itself, so that its pages leave memory with the array. FP8 comes as bytes."""
-        dtype = np.uint8 if self.dtype == _FP8 else _FLOATS[self.dtype]
-        return np.asarray(np.memmap(self.shard, dtype, "r", self.offset, self.shape))
+_READERS = 4
+"""Experts that are repacked at once. Each holds a file open for each of its few tensors."""
 
 
 class SafetensorsFiles:
+    """A tensor's header tells whether it is narrow, and the config what its codes mean."""
+
     def __init__(self, files: ModelFiles, *, draft: bool = False) -> None:
         self._files = files
-        self._stored = {tensor.name: tensor for shard in files.shards(draft=draft) for tensor in _list_tensors(shard)}
+        self._stored = StoredTensors(files.shards(draft=draft))
         if draft and not any(name.startswith(DRAFT_PREFIX) for name in self._stored):
             raise files.lacks_draft_layer()
+        if smoothing := next((name for name in self._stored if name.endswith("pre_quant_scale")), None):
+            raise ValueError(f"The tensor {smoothing} scales a layer's inputs, which is not supported. {ADVICE}")
 
     def find(self, name: str, shape: tuple[int, ...]) -> Reading:
-        """Checks names, shapes and dtypes, and reads nothing yet."""
+        """Checks names, shapes and dtypes, and reads no weight yet."""
         sources = self._files.tensor_sources(name)
         first_names = [source.name.replace(EACH_EXPERT, "0") for source in sources]
-        found = [pair for pair in zip(sources, first_names, strict=True) if pair[1] in self._stored]
+        found = [pair for pair in zip(sources, first_names, strict=True) if self._holds(pair[1])]
         if not found:
             raise missing_tensor(" or ".join(first_names))
         source, first = found[0]
-        file = self._stored[first].shard.name
         if EACH_EXPERT not in source.name:
-            return Reading(file, self._reader(source, shape))
-        names = (source.name.replace(EACH_EXPERT, str(expert)) for expert in range(shape[0]))
-        return Reading(file, partial(_stack, [self._reader(source._replace(name=name), shape[1:]) for name in names]))
+            return self._reading(source, shape, module_kind(name))
+        # The config's rules are slow to apply to every expert, and seldom tell one from another.
+        usual = self._files.quantization and self._files.quantization.scheme_of(first)
+        experts = (source._replace(name=source.name.replace(EACH_EXPERT, str(index))) for index in range(shape[0]))
+        return _stacked([self._reading(expert, shape[1:], "Linear", usual) for expert in experts], shape)
 
     def check_head_is_tied(self) -> None:
         """Fine-tuning tools can save a head of its own and leave the config as it was."""
         config = self._files.config
-        if "lm_head.weight" in self._stored:
+        if self._holds("lm_head.weight"):
             shape = config.vocab_size, config.hidden_size
             head, embeddings = (self.find(f"{name}.weight", shape) for name in ("lm_head", "embed_tokens"))
             if not np.array_equal(head.read(np.float32), embeddings.read(np.float32)):
@@ -67,21 +60,43 @@ class SafetensorsFiles:
                     "Set tie_word_embeddings to false there."
                 )
 
-    def _reader(self, source: Source, shape: tuple[int, ...]) -> Callable[[DTypeLike], np.ndarray]:
-        block = self._files.fp8_block if len(shape) > 1 else None
-        tensor = self._checked(source.name, source.stored_shape(shape), allow_fp8=block is not None)
-        if block is None or tensor.dtype != _FP8:
-            return lambda _: source.select(tensor.read())
-        scales = self._checked(source.name + quantization.SCALE_SUFFIX, quantization.scale_shape(tensor.shape, block))
-        return lambda dtype: source.select(quantization.dequantize(tensor.read(), scales.read(), block, dtype))
+    def _holds(self, name: str) -> bool:
+        return any(own in self._stored for own in code_names(name))
 
-    def _checked(self, name: str, shape: tuple[int, ...], *, allow_fp8: bool = False) -> _Stored:
-        if (tensor := self._stored.get(name)) is None:
-            raise missing_tensor(name)
-        if tensor.dtype not in _FLOATS and not (allow_fp8 and tensor.dtype == _FP8):
-            raise ValueError(f"The tensor {name} is stored as {tensor.dtype}. {quantization.ADVICE}")
-        check_shape(name, tensor.shape, shape)
-        return tensor
+    def _reading(self, source: Source, shape: tuple[int, ...], kind: Kind, usual: Scheme | None = None) -> Reading:
+        entries, shape = self._stored[self._stored.first_of(code_names(source.name))], source.stored_shape(shape)
+        if len(shape) < 2 or entries.dtype in FLOATS:
+            tensor = self._stored.checked(source.name, FLOATS, shape)
+            return Reading(entries.shard.name, lambda _: source.select(tensor.read()))
+        narrow = self._narrow(source.name, entries, shape, kind, usual)
+        return narrow_reading(entries.shard.name, narrow._replace(read=lambda: narrow.read().map_rows(source.select)))
+
+    def _narrow(
+        self, name: str, entries: Stored, shape: tuple[int, ...], kind: Kind, usual: Scheme | None
+    ) -> NarrowReading:
+        if (quantization := self._files.quantization) is None:
+            raise ValueError(
+                f"The tensor {entries.name} is stored as {entries.dtype}, but the model names no quantization. Check "
+                f"that config.json has its quantization_config, or that {MODELOPT_FILE} lies beside it."
+            )
+        if usual is not None:
+            with contextlib.suppress(ValueError):  # the expert's own scheme decides below
+                return find_narrow(self._stored, name, shape, usual)
+        # The lists of wide layers are loose, so a narrow tensor that they name may have any of the config's schemes.
+        own = quantization.scheme_of(name, kind)
+        *others, last = [own] if own else sorted(quantization.schemes, key=lambda scheme: not scheme.zero_points)
+        for scheme in others:
+            with contextlib.suppress(ValueError):
+                return find_narrow(self._stored, name, shape, scheme)
+        return find_narrow(self._stored, name, shape, last)
+
+
+def _stacked(experts: list[Reading], shape: tuple[int, ...]) -> Reading:
+    narrow = [expert.narrow for expert in experts if expert.narrow]
+    if len(narrow) < len(experts) or (form := common_format([own.format for own in narrow])) is None:
+        return Reading(experts[0].file, partial(_stack, [expert.read for expert in experts]), mixed=bool(narrow))
+    key = " ".join(str(own.order_key) for own in narrow) if form.order else None
+    return narrow_reading(experts[0].file, NarrowReading(form, partial(_stack_narrow, narrow, form, shape), key))
 
 
 def _stack(readers: list[Callable[[DTypeLike], np.ndarray]], dtype: DTypeLike) -> np.ndarray:
@@ -96,16 +111,8 @@ def _stack(readers: list[Callable[[DTypeLike], np.ndarray]], dtype: DTypeLike) -
     return stacked
 
 
-def _list_tensors(shard: Path) -> list[_Stored]:
-    """The library checks the file. It cannot give FP8 to NumPy, so the offsets are read here."""
-    try:
-        with safe_open(shard, framework="numpy"), shard.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except (SafetensorError, OSError) as error:
-        raise ValueError(f"Cannot read the weight file {shard}: {error}. Download it again.") from error
-    header.pop("__metadata__", None)
-    return [
-        _Stored(shard, name, tuple(entry["shape"]), entry["dtype"], start + entry["data_offsets"][0])
-        for name, entry in header.items()
-    ]
+def _stack_narrow(experts: list[NarrowReading], form: NarrowFormat, shape: tuple[int, ...]) -> NarrowMatrix:
+    stacked = form.allocate(shape)
+    with ThreadPoolExecutor(_READERS) as threads:
+        list(threads.map(lambda index: copy_into(stacked, index, experts[index].read()), range(len(experts))))
+    return stacked

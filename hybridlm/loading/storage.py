@@ -9,7 +9,18 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from hybridlm.layers.rounding import widen
+from hybridlm.loading.narrow_format import NarrowFormat
+from pallas_kernels.narrow_matmul import NarrowMatrix
+
 _MISMATCH_ADVICE = "Check that config.json and the weights belong to the same model, or download it again."
+
+
+class NarrowReading(NamedTuple):
+    format: NarrowFormat
+    read: Callable[[], NarrowMatrix]
+    order_key: str | None = None
+    """The same for two matrices that take their inputs in the same order."""
 
 
 class Reading(NamedTuple):
@@ -17,7 +28,14 @@ class Reading(NamedTuple):
 
     file: str
     read: Callable[[DTypeLike], np.ndarray]
-    """Takes the dtype for FP8 to become. Any other stays as it is stored."""
+    """Takes the dtype for a narrow tensor to become. Any other stays as it is stored."""
+    narrow: NarrowReading | None = None
+    mixed: bool = False
+    """A stack whose matrices have no format in common, and which can therefore be read only wide."""
+
+
+def narrow_reading(file: str, narrow: NarrowReading) -> Reading:
+    return Reading(file, lambda dtype: widen(narrow.read(), dtype), narrow)
 
 
 class NoDraftLayerError(ValueError):

@@ -13,15 +13,18 @@ from tqdm.auto import tqdm
 
 from hybridlm.layers.dense import LayerNorm, RMSNorm
 from hybridlm.layers.mamba2 import GroupNorm
+from hybridlm.layers.narrow_weight import NarrowWeight
 from hybridlm.layers.vision import VisionTower
 from hybridlm.layers.weight import Parameter
 from hybridlm.loading.converted import ConvertedWeights
 from hybridlm.loading.model_files import DRAFT_PREFIX, TOWER_PREFIX, ModelFiles
+from hybridlm.loading.narrow_format import NarrowFormat, common_format, copy_into, random_matrix
 from hybridlm.loading.safetensors_files import SafetensorsFiles
-from hybridlm.loading.storage import NoDraftLayerError, Reading
+from hybridlm.loading.storage import NarrowReading, NoDraftLayerError, Reading
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.parallel.group import DeviceGroup, bytes_per_device
+from pallas_kernels.narrow_matmul import NarrowMatrix
 
 
 def size_in_bytes(arrays: Any) -> int:
@@ -58,46 +61,14 @@ def whole_tensors(model: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
         yield from zip(tensor_shapes(name, param), parts, strict=True)
 
 
-def read_weights(
-    model: Decoder,
-    tower: VisionTower | None,
-    files: ModelFiles,
-    load_format: str = "auto",
-    joined: bool = False,
-    draft: DraftLayer | None = None,
-) -> Iterator[tuple[str, Parameter, np.ndarray]]:
-    """Check every tensor's name and shape, then give each one's name, parameter and whole value, one at a time.
-
-    A value has the dtype that it is stored in, or the parameter's if that is FP8. With `joined`, the tensors that share
-    a parameter come as one, with its name and dtype. The draft layer's tensors come last.
-    """
-    converted = load_format == "orbax" or (load_format == "auto" and files.is_converted)
-    reader = (ConvertedWeights if converted else SafetensorsFiles)(files, draft=draft is not None)
-
-    def find(name: str, param: Parameter) -> _Found:
-        return _Found(
-            name, param, {part: reader.find(part, shape) for part, shape in tensor_shapes(name, param).items()}
-        )
-
-    found = [find(name, param) for name, param in parameters(model).items()]
-    if tower is not None:
-        try:
-            found += [find(TOWER_PREFIX + name, param) for name, param in parameters(tower).items()]
-        except ValueError as error:
-            raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
-    if draft is not None:
-        try:
-            found += [find(DRAFT_PREFIX + name, param) for name, param in parameters(draft).items()]
-        except ValueError as error:
-            raise NoDraftLayerError(f"These weights lack a part of it, or hold another. {error}") from None
-    if model.lm_head is None and isinstance(reader, SafetensorsFiles):
-        reader.check_head_is_tied()
-    # Largest first within a file: its passing copies then meet a device that is still empty.
-    found.sort(key=lambda each: (each.name.startswith(DRAFT_PREFIX), each.files, -size_in_bytes(each.param)))
-    return _read(found, joined)
+def all_parameters(model: Decoder, tower: VisionTower | None, draft: DraftLayer | None) -> dict[str, Parameter]:
+    """Under the names that they have in converted weights."""
+    modules = {"": model, TOWER_PREFIX: tower, DRAFT_PREFIX: draft}
+    present = ((prefix, module) for prefix, module in modules.items() if module is not None)
+    return {prefix + name: param for prefix, module in present for name, param in parameters(module).items()}
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     name: str
     param: Parameter
     parts: dict[str, Reading]
@@ -107,22 +78,98 @@ class _Found(NamedTuple):
         """In their order, what reaches into a second file comes after all that lies within the first."""
         return list(dict.fromkeys(part.file for part in self.parts.values()))
 
+    @property
+    def narrow_format(self) -> NarrowFormat | None:
+        """The one in which the parts can be joined, if any."""
+        parts = [part.narrow for part in self.parts.values()]
+        if len({part.order_key for part in parts if part}) > 1:
+            return None
+        return common_format([part.format if part else None for part in parts])
 
-def _read(found: list[_Found], joined: bool) -> Iterator[tuple[str, Parameter, np.ndarray]]:
+
+def find_weights(
+    model: Decoder, tower: VisionTower | None, files: ModelFiles, load_format: str, draft: DraftLayer | None
+) -> list[Found]:
+    """Checks every tensor's name, shape and dtype, and gives the parameters in the order to read them."""
+    return _find(_reader(files, load_format, draft), all_parameters(model, tower, draft))
+
+
+def read_weights(
+    model: Decoder,
+    tower: VisionTower | None,
+    files: ModelFiles,
+    load_format: str = "auto",
+    joined: bool = False,
+    draft: DraftLayer | None = None,
+    *,
+    keep_narrow: bool = False,
+) -> Iterator[tuple[str, Parameter, Any]]:
+    """Check every tensor's name and shape, then give each one's name, parameter and whole value, one at a time.
+
+    A wide value has the dtype that it is stored in. A narrow one gets the parameter's, or with `keep_narrow` comes as a
+    `NarrowMatrix`. With `joined`, the tensors that share a parameter come as one, with its name, and narrow only if it
+    is. The draft layer's tensors come last.
+    """
+    reader = _reader(files, load_format, draft)
+    found = _find(reader, all_parameters(model, tower, draft))
+    if model.lm_head is None and isinstance(reader, SafetensorsFiles):
+        reader.check_head_is_tied()
+    return _read(found, joined, keep_narrow)
+
+
+def _reader(files: ModelFiles, load_format: str, draft: DraftLayer | None) -> ConvertedWeights | SafetensorsFiles:
+    converted = load_format == "orbax" or (load_format == "auto" and files.is_converted)
+    return (ConvertedWeights if converted else SafetensorsFiles)(files, draft=draft is not None)
+
+
+def _find(reader: ConvertedWeights | SafetensorsFiles, params: dict[str, Parameter]) -> list[Found]:
+    found = []
+    for name, param in params.items():
+        try:
+            parts = {part: reader.find(part, shape) for part, shape in tensor_shapes(name, param).items()}
+        except ValueError as error:
+            if name.startswith(TOWER_PREFIX):
+                raise ValueError(f"{error} For text alone, pass limit_mm_per_prompt={{'image': 0}}.") from None
+            if name.startswith(DRAFT_PREFIX):
+                raise NoDraftLayerError(f"These weights lack a part of it, or hold another. {error}") from None
+            raise
+        found.append(Found(name, param, parts))
+    # Largest first within a file: its passing copies then meet a device that is still empty.
+    return sorted(found, key=lambda each: (each.name.startswith(DRAFT_PREFIX), each.files, -size_in_bytes(each.param)))
+
+
+def _read(found: list[Found], joined: bool, keep_narrow: bool) -> Iterator[tuple[str, Parameter, Any]]:
     total = sum(size_in_bytes(each.param) for each in found)
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=1) as progress:
-        for name, param, parts in found:
-            if joined and param.joins:
-                yield name, param, _read_joined(param, list(parts.values()))
+        for each in found:
+            name, param, parts = each
+            if joined:
+                yield name, param, _read_joined(each)
             else:
-                yield from ((part, param, reading.read(param.dtype)) for part, reading in parts.items())
+                for part, reading in parts.items():
+                    narrow = reading.narrow if keep_narrow else None
+                    yield part, param, narrow.read() if narrow else reading.read(param.dtype)
             progress.update(size_in_bytes(param))
 
 
-def _read_joined(param: Parameter, parts: list[Reading]) -> np.ndarray:
+def _read_joined(found: Found) -> np.ndarray | NarrowMatrix:
+    param, parts = found.param, list(found.parts.values())
+    if isinstance(param.get_value(), NarrowWeight) and (form := found.narrow_format):
+        return _join_narrow([part.narrow for part in parts if part.narrow], form, param.whole_shape)
+    if len(parts) == 1:
+        return parts[0].read(param.dtype)
     whole = np.empty(param.whole_shape, param.dtype)
     for rows, part in zip(np.split(whole, len(parts), axis=-2), parts, strict=True):
         rows[...] = part.read(param.dtype)
+    return whole
+
+
+def _join_narrow(parts: list[NarrowReading], form: NarrowFormat, shape: tuple[int, ...]) -> NarrowMatrix:
+    if len(parts) == 1:
+        return parts[0].read()
+    whole, rows = form.allocate(shape), shape[-2] // len(parts)
+    for index, part in enumerate(parts):
+        copy_into(whole, slice(index * rows, (index + 1) * rows), part.read())
     return whole
 
 
@@ -138,8 +185,11 @@ def load_weights(
         param.fill(whole, group)
 
 
-def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
-    """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's."""
+def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup, *, rounded: bool = False) -> None:
+    """Matrices of unit gain and slow decays, so that the output depends on tokens far back, as a trained model's.
+
+    A narrow matrix is drawn in its own format, or with `rounded`, is the wide model's rounded to that.
+    """
     key = jax.random.key(seed % 2**32)
     norm_centres = {
         id(module.weight): 1 - module.offset if isinstance(module, RMSNorm) else 1
@@ -159,7 +209,10 @@ def randomize_weights(model: nnx.Module, seed: int, group: DeviceGroup) -> None:
         else:
             inputs = shape[2:] if len(shape) == 3 else shape[1:]  # three axes: a stack of matrices
             centre, radius = 0.0, (3 / math.prod(inputs or shape)) ** 0.5
-        param.fill(_uniform(key, index, centre - radius, centre + radius, shape, param.dtype, parts), group)
+        if isinstance(weight := param.get_value(), NarrowWeight) and not rounded:
+            param.fill(random_matrix(weight.values, np.random.default_rng((seed, index))), group)
+        else:
+            param.fill(_uniform(key, index, centre - radius, centre + radius, shape, param.dtype, parts), group)
         index += parts
 
 

@@ -67,6 +67,13 @@ def fit_limits(
     return limits
 
 
+def check_fit(
+    options: Options, model: Decoder, device: Device, vision: Vision | None, draft: DraftLayer | None
+) -> None:
+    """Raises what `fit_limits` would for a model that does not fit, and logs nothing."""
+    _fit(options, model, device, vision, draft)
+
+
 def _with_room_to_compile(
     limits: Limits, options: Options, model: Decoder, device: Device, vision: Vision | None, draft: DraftLayer | None
 ) -> Limits:

@@ -77,9 +77,9 @@ def _parser() -> ArgumentParser:
     convert = add_command("convert", _convert, "write the weights in Orbax's format, for any parallel size")
     convert.add_argument("destination", metavar="DIR", help="a new folder")
     convert.add_argument(
-        "--dtype", default="auto", help="bfloat16 or float32; default: as stored, with bfloat16 for FP8"
+        "--dtype", default="auto", help="bfloat16 or float32; it widens quantized weights. Default: as stored"
     )
-    add_engine_flags(convert, only=("revision", "download_dir", "hf_overrides", "limit_mm_per_prompt"))
+    add_engine_flags(convert, only=("quantization", "revision", "download_dir", "hf_overrides", "limit_mm_per_prompt"))
     return parser
 
 

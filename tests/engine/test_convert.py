@@ -94,9 +94,10 @@ def test_a_tower_comes_along_in_several_parts_unless_it_is_left_out(tmp_path, mo
     assert set(stored_weights(text)) == {name for name in stored_weights(whole) if not name.startswith("visual.")}
 
 
-@pytest.mark.parametrize(("flags", "dtype"), [((), "bfloat16"), (("--dtype", "float32"), "float32")])
-def test_fp8_is_written_dequantized(family_model, tmp_path, flags, dtype):
-    folder = convert(family_model("qwen3_5_moe_fp8"), tmp_path, *flags)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_fp8_is_widened_to_a_given_dtype(family_model, tmp_path, dtype):
+    folder = convert(family_model("qwen3_5_moe_fp8"), tmp_path, "--dtype", dtype)
+    assert json.loads((folder / MANIFEST).read_text())["version"] == 2
     assert "quantization_config" not in json.loads((folder / "config.json").read_text())
     name = "layers.0.mlp.experts.up_proj.weight"
     written, exact = stored_weights(folder)[name], stored_weights(family_model("qwen3_5_moe_fp8"))[name]
@@ -168,7 +169,7 @@ def flip_a_bit(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_json(MANIFEST, lambda manifest: manifest.update(version=3)), "format version 3.*Upgrade"),
+        (edit_json(MANIFEST, lambda manifest: manifest.update(version=4)), "format version 4.*Upgrade"),
         (edit_json(MANIFEST, lambda manifest: manifest.update(format="other")), "holds no converted weights"),
         (edit_json(MANIFEST, lambda manifest: manifest["tensors"].pop("norm.weight")), r"norm\.weight is missing"),
         (edit_json("config.json", lambda config: config.update(vocab_size=300)), r"config\.json needs \(300, 64\)"),

@@ -7,14 +7,12 @@ from collections import defaultdict
 from types import ModuleType
 
 import jax
-import ml_dtypes
 import numpy as np
 import pytest
 
 from hybridlm import LLM
 from hybridlm.loading.fingerprint import fingerprint
 from hybridlm.loading.model_files import ModelFiles
-from hybridlm.loading.quantization import dequantize
 from hybridlm.loading.weights import load_weights, parameters, size_in_bytes
 from hybridlm.models.decoder import Decoder
 from hybridlm.runner.device import find_group
@@ -127,11 +125,6 @@ def test_the_docs_list_the_memory_that_the_engine_plans():
         ("qwen3", {"is_causal": False}, "is_causal=False"),
         ("qwen3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("nemotron_h_moe", {"topk_group": 5}, "topk_group"),
-        ("granite", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors quantization"),
-        ("granite", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq quantization"),
-        ("granite", {"quantization": {"group_size": 64, "bits": 4}}, "mlx quantization"),
-        ("granite", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, r"fp8 \(e5m2"),
-        ("granite", {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "per-tensor fp8"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_named(tmp_path, family, change, message):
@@ -145,13 +138,7 @@ def test_leftovers_that_say_nothing_are_ignored(tmp_path):
         del config["text_config"]["rope_parameters"][name]
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": None}}))
     files = ModelFiles(write_model(tmp_path, config), None)
-    assert (files.fp8_block, files.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
-
-
-def test_modelopt_is_named_from_its_own_file(tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(ValueError, match="modelopt NVFP4 quantization"):
-        LLM(write_model(tmp_path, family_config("nemotron_h")))
+    assert (files.quantization, files.config.mixers[1].rotary_sections) == (None, (11, 11, 10))
 
 
 EXPERT = "model.language_model.layers.1.mlp.experts.5.up_proj.weight"
@@ -171,13 +158,6 @@ def test_a_bad_fp8_tensor_is_named(tmp_path, change, message):
     change(config, tensors)
     with pytest.raises(ValueError, match=message):
         stored_weights(write_model(tmp_path, config, tensors))
-
-
-def test_fp8_blocks_may_be_stacked_and_cut_short():
-    rng = np.random.default_rng(0)
-    values, scales = rng.normal(size=(2, 5, 7)).astype(ml_dtypes.float8_e4m3fn), rng.random((2, 3, 2), np.float32)
-    expected = values.astype(np.float32) * scales.repeat(2, axis=1).repeat(4, axis=2)[:, :5, :7]
-    np.testing.assert_array_equal(dequantize(values.view(np.uint8), scales, (2, 4), np.float32), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: what their configs say, and how their tensors lie in the files."""

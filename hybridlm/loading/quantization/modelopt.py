@@ -1,0 +1,56 @@
+"""The configs of NVIDIA's ModelOpt, from config.json or from `quantization` in hf_quant_config.json."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from hybridlm.loading.quantization.scheme import (
+    Rule,
+    Scheme,
+    UnsupportedError,
+    any_module,
+    names,
+    objects,
+    positive,
+    within,
+)
+
+
+def rules(settings: Mapping[str, Any]) -> list[Rule]:
+    wide = Rule(within(names(settings, "ignore", "exclude_modules")), None)
+    if settings["quant_algo"] != "MIXED_PRECISION":
+        return [wide, Rule(any_module, _scheme(settings))]
+    if not (layers := objects(settings, "quantized_layers")):
+        raise ValueError("MIXED_PRECISION needs quantized_layers.")
+    modules: defaultdict[Scheme, set[str]] = defaultdict(set)
+    for module, own in layers.items():
+        modules[_scheme(own)].add(module)
+    return [wide, *(_at_or_under(own, scheme) for scheme, own in modules.items())]
+
+
+def _at_or_under(modules: set[str], scheme: Scheme) -> Rule:
+    """A layer's experts may be listed as one module, or each of their projections by itself."""
+
+    def matches(name: str) -> bool:
+        return any(name.rsplit(".", depth)[0] in modules for depth in range(name.count(".") + 1))
+
+    return Rule(matches, scheme, ("Linear", "Embedding"))
+
+
+def _scheme(settings: Mapping[str, Any]) -> Scheme:
+    def group(usual: int) -> int:
+        """Older exports have it only in their one config group."""
+        weights = [own.get("weights") for own in objects(settings, "config_groups").values()]
+        given = (own.get("group_size") for own in (settings, *weights) if isinstance(own, Mapping))
+        return positive("group_size", next(filter(None, given), usual))
+
+    match algorithm := str(settings.get("quant_algo")).upper():
+        case "FP8":
+            return Scheme("fp8", "tensor")
+        case "FP8_PER_CHANNEL_PER_TOKEN":
+            return Scheme("fp8", "channel")
+        case "FP8_PB_WO":
+            return Scheme("fp8", "block", group(128), group(128))
+        case "NVFP4" | "W4A16_NVFP4":
+            return Scheme("fp4", "group", group(16))
+    raise UnsupportedError(f"modelopt {algorithm} quantization")
