@@ -18,7 +18,6 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "enable_chunked_prefill": (True, None),
         "tokenizer": (None,),
         "tokenizer_mode": ("auto",),
-        "kv_cache_dtype": ("auto",),
         "swap_space": (0,),
         "cpu_offload_gb": (0,),
         "disable_log_stats": (True, False),
@@ -66,6 +65,9 @@ class Options:
     quantization: str | None = _option(
         None, str, "round a wide model's weights while it loads; a quantized one needs none", choices=("int8", "fp8")
     )
+    kv_cache_dtype: str = _option(
+        "auto", str, "of the keys and values; auto is dtype, and fp8 is E4M3", choices=("auto", "fp8", "fp8_e4m3")
+    )
     load_format: str = _option(
         "auto", str, "dummy makes random weights from config.json", choices=("auto", "safetensors", "orbax", "dummy")
     )
@@ -109,6 +111,8 @@ class Options:
                 raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, got {value!r}.")
             elif rules["kind"] is str and not (isinstance(value, str) and value):
                 raise ValueError(f"{name} must be a non-empty string, got {value!r}.")
+        if self.kv_cache_dtype == "fp8_e4m3":
+            object.__setattr__(self, "kv_cache_dtype", "fp8")
         number("gpu_memory_utilization", self.gpu_memory_utilization, above=0, at_most=1)
         if not isinstance(self.limit_mm_per_prompt, Mapping | None):
             raise ValueError(f"limit_mm_per_prompt must map media to counts, got {self.limit_mm_per_prompt!r}.")

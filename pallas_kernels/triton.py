@@ -109,8 +109,8 @@ def full_dot(a: jax.Array, b: jax.Array, **transposes: bool) -> jax.Array:
     return sum(rest, first)
 
 
-def e4m3_to_float(codes: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """The FP8 numbers whose bits are the uint8 `codes`, exactly. The two codes of NaN may give 480 instead.
+def e4m3_to_float(codes: jax.Array, dtype: jax.typing.DTypeLike, *, keep_nan: bool = False) -> jax.Array:
+    """The FP8 numbers whose bits are the uint8 `codes`, exactly. Without `keep_nan`, NaN may give 480 instead.
 
     A kernel takes FP8 as bytes, because Triton refuses the type itself on a card that has no instruction for it.
     """
@@ -118,7 +118,8 @@ def e4m3_to_float(codes: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
         return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(dtype)
     # Laid over a float16's sign, low exponent bits and mantissa, the bits mean 2^-8 of their number, subnormals too.
     bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    return (lax.bitcast_convert_type(bits, jnp.float16) * 256).astype(dtype)
+    numbers = lax.bitcast_convert_type(bits, jnp.float16) * 256
+    return (jnp.where(jnp.abs(numbers) > 448, jnp.nan, numbers) if keep_nan else numbers).astype(dtype)
 
 
 def addressable(array: jax.Array) -> jax.Array:

@@ -50,6 +50,8 @@ class CacheSaver:
             "vision": self._vision_fingerprint,
             "draft": self._draft_fingerprint,
         }
+        if (kv_cache_dtype := engine.runner.programs.limits.kv_cache_dtype) != "auto":
+            header["kv_cache_dtype"] = kv_cache_dtype
         with engine.paused():
             write_save(_folder(path), header, as_parts(self._filled_entries(engine), engine.runner.mover.whole))
 
@@ -57,6 +59,9 @@ class CacheSaver:
         reader = Reader(_folder(path))
         if (dtype := reader.header["dtype"]) != self._model.dtype.name:
             raise ValueError(f"The prefix cache in {path} was saved with dtype {dtype}, not {self._model.dtype.name}.")
+        theirs, ours = reader.header.get("kv_cache_dtype", "auto"), engine.runner.programs.limits.kv_cache_dtype
+        if theirs != ours:
+            raise ValueError(f"The prefix cache in {path} was saved with kv_cache_dtype {theirs}, not {ours}.")
         if reader.header["model"] != self._fingerprint:
             raise ValueError(f"The prefix cache in {path} was saved from another model: its weights or config differ.")
         if self._tower is not None and reader.header.get("vision") not in (None, self._vision_fingerprint):

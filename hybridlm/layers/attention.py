@@ -17,7 +17,7 @@ from pallas_kernels.paged_attention import Prefix
 
 
 class PagePool(NamedTuple):
-    keys: jax.Array  # [pages, kv heads, head size]
+    keys: jax.Array  # [pages, kv heads, head size], in the model's dtype or FP8 codes in uint8
     values: jax.Array
 
 
@@ -47,7 +47,8 @@ class AttentionConfig:
 
     def empty_pool(self, sizes: PoolSizes, dtype: DTypeLike) -> PagePool:
         shape = (sizes.pages, self.kv_heads, self.head_size)
-        return PagePool(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        stored = jnp.uint8 if sizes.kv_cache_dtype == "fp8" else dtype
+        return PagePool(jnp.zeros(shape, stored), jnp.zeros(shape, stored))
 
     def pool_splits(self, sizes: PoolSizes) -> PagePool:
         """The pool, with a split in place of each array."""

@@ -21,6 +21,7 @@ class PoolSizes(NamedTuple):
     ring_rows: int = 0
     ring_length: int = 0
     """0 without ReplaySSM."""
+    kv_cache_dtype: str = "auto"
 
 
 class DecodeRows(NamedTuple):

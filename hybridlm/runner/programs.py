@@ -252,7 +252,8 @@ class Programs:
 
 
 def pool_sizes(limits: Limits) -> PoolSizes:
-    return PoolSizes(limits.kv_cache_tokens, limits.num_slots, limits.num_ring_rows, limits.ring_length)
+    counts = limits.kv_cache_tokens, limits.num_slots, limits.num_ring_rows, limits.ring_length
+    return PoolSizes(*counts, limits.kv_cache_dtype)
 
 
 def describe_pools(model: Decoder, draft: DraftLayer | None, sizes: PoolSizes) -> tuple[list[Any], list[Any]]:

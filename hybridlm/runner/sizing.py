@@ -102,9 +102,8 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
         raise ValueError(
             f"max_model_len={options.max_model_len} is above the model's {config.max_positions} positions."
         )
-    page_bytes, slot_bytes = (
-        pool_bytes(model, one, devices, draft) for one in (PoolSizes(pages=1), PoolSizes(slots=1))
-    )
+    page_bytes = pool_bytes(model, PoolSizes(pages=1, kv_cache_dtype=options.kv_cache_dtype), devices, draft)
+    slot_bytes = pool_bytes(model, PoolSizes(slots=1), devices, draft)
     takes_snapshots = options.enable_prefix_caching and not config.stateless
     reserves = takes_snapshots and options.mamba_save_last_snapshot
     max_drafts = options.speculation.num_speculative_tokens if options.speculation else 0
@@ -186,6 +185,7 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
         stateless=config.stateless,
         max_drafts=max_drafts,
         max_run_tokens=min(run_tokens, rows * (max_drafts + 1)),
+        kv_cache_dtype=options.kv_cache_dtype,
     )
     needed = rows * row_bytes + (1 + snapshots) * slot_bytes + pages * page_bytes
     needed += limits.embedding_rows * embedding_bytes

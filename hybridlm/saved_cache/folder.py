@@ -18,8 +18,8 @@ import numpy as np
 from hybridlm.loading.storage import restore_arrays, save_arrays, sync
 
 FORMAT = "hybridlm prefix cache"
-VERSION = 3
-_READABLE_VERSIONS = (1, 2, VERSION)
+VERSION = 4
+_READABLE_VERSIONS = (1, 2, 3, VERSION)
 _MANIFEST = "manifest.json"
 _DATA_NAME = re.compile(r"data-[0-9a-f]{32}")
 
@@ -41,7 +41,9 @@ def write_save(folder: Path, header: dict[str, Any], parts: Iterable[tuple[Part,
         files = {path.relative_to(data).as_posix(): _hash(path) for path in sorted(data.rglob("*")) if path.is_file()}
         body = {**header, "data": data.name, "parts": written, "files": files}
         draft = data / _MANIFEST
-        draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, "sha256": _hash_json(body), "body": body}))
+        # Version 4 adds only this key, so a save without it stays open to the releases before.
+        version = VERSION if "kv_cache_dtype" in header else 3
+        draft.write_text(json.dumps({"format": FORMAT, "version": version, "sha256": _hash_json(body), "body": body}))
         sync(*data.rglob("*"), data)
         os.replace(draft, folder / _MANIFEST)
     except BaseException:

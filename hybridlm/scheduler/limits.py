@@ -27,6 +27,7 @@ class Limits:
     """For one sequence in one step. 0 without speculation."""
     max_run_tokens: int = field(default=0, repr=False)
     """The most tokens in a step that verifies drafts."""
+    kv_cache_dtype: str = field(default="auto", repr=False)
 
     @property
     def num_ring_rows(self) -> int:

@@ -12,7 +12,8 @@ from hybridlm.layers.attention import AttentionConfig
 from hybridlm.parallel.split import Section
 from hybridlm.self_check.case import Case, Draws, integers
 from hybridlm.self_check.shapes import Shapes
-from pallas_kernels import Backend, attention_inputs, paged_attention, vision_attention
+from pallas_kernels import Backend, attention_inputs, e4m3, paged_attention, vision_attention
+from pallas_kernels.attention_inputs.reference import norm_and_rotate
 from pallas_kernels.paged_attention import Group, Prefix, QueryRun
 
 _NUM_PAGES = 512
@@ -20,12 +21,17 @@ _LONGEST_ROW = 2200
 """It has more spans than the merge takes at a time."""
 _SCORE_SPREAD = 2.0
 """The scores' standard deviation. With nearly even weights, a wrong score would hardly show."""
+_EPS = 1e-6
+_ROUNDING_MARGIN = 2**-12
+"""Far more than two back ends differ in a key before it is rounded."""
 
 
 def attention_cases(config: AttentionConfig, shapes: Shapes, draws: Draws) -> Iterator[Case]:
     heads, size = config.heads // shapes.devices, config.head_size
     key_heads = Section("shared", config.kv_heads).part_length(shapes.devices)
     pools = tuple(draws.activations(2, _NUM_PAGES, key_heads, size))
+    if shapes.kv_cache_dtype == "fp8":
+        pools = tuple(map(_codes, pools))
     if config.head_norm_offset is not None or config.rotary_size:
         yield _inputs(config, heads, pools, draws)
 
@@ -42,21 +48,31 @@ def attention_cases(config: AttentionConfig, shapes: Shapes, draws: Draws) -> It
 
 def _inputs(config: AttentionConfig, heads: int, pools: tuple[np.ndarray, ...], draws: Draws) -> Case:
     tokens, size = 70, config.head_size
-    prepare = partial(
-        attention_inputs.prepare,
-        norm_offset=config.head_norm_offset or 0.0,
-        rotary_gain=config.rotary_scaling.gain if config.rotary_scaling else 1.0,
-    )
+    offset, gain = config.head_norm_offset or 0.0, config.rotary_scaling.gain if config.rotary_scaling else 1.0
+    prepare = partial(attention_inputs.prepare, eps=_EPS, norm_offset=offset, rotary_gain=gain)
 
-    def run(operands: Any, norm_weights: Any, angles: jax.Array | None, *, backend: Backend) -> Any:
-        return prepare(*operands, norm_weights=norm_weights, angles=angles, backend=backend)
+    def run(operands: Any, norm_weights: Any, angles: Any, near_tie: jax.Array | None, *, backend: Backend) -> Any:
+        q, keys, values = prepare(*operands, norm_weights=norm_weights, angles=angles, backend=backend)
+        if near_tie is None:
+            return q, keys, values
+        return q, jnp.where(near_tie, 0, e4m3.widen(keys)), e4m3.widen(values)
 
     q = draws.activations(tokens, heads, (1 + config.gated) * size)
     k, v = draws.activations(2, tokens, *pools[0].shape[1:])
     pages = integers(*range(3 * (tokens - 2), 0, -3), -1, -1)
     norm_weights = None if config.head_norm_offset is None else tuple(draws.between(0.5, 1.5, 2, size))
     angles = draws.between(-4, 4, tokens, config.rotary_size // 2) if config.rotary_size else None
-    return Case(("attention_inputs",), run, ((q, k, v, *pools, pages), norm_weights, angles))
+    near_tie = None
+    if pools[0].dtype == np.uint8:
+        # A key that lies halfway between two FP8 numbers may rightly become either, so it is left out.
+        exact = norm_and_rotate(k, None if norm_weights is None else norm_weights[1], _EPS, angles, offset, gain)
+        near_tie = np.zeros(pools[0].shape, bool)
+        near_tie[pages[:-2]] = (_codes(exact - _ROUNDING_MARGIN) != _codes(exact + _ROUNDING_MARGIN))[:-2]
+    return Case(("attention_inputs",), run, ((q, k, v, *pools, pages), norm_weights, angles, near_tie))
+
+
+def _codes(x: np.ndarray) -> np.ndarray:
+    return x.astype(jnp.float8_e4m3fn).view(np.uint8)
 
 
 def _shared(q: np.ndarray, pages: tuple[np.ndarray, ...], groups: list[Group], scale: float | None) -> Case:

@@ -50,6 +50,7 @@ def check_kernels(
         devices=devices,
         max_logprobs=max_logprobs,
         max_drafts=limits.max_drafts,
+        kv_cache_dtype=limits.kv_cache_dtype,
     )
     device = jax.local_devices()[0]
     description = verdicts.describe(device, backend, shapes)

@@ -23,6 +23,7 @@ class Shapes(NamedTuple):
     """Their number and their size."""
     vocab_size: int
     num_ranked: int
+    kv_cache_dtype: str
 
     @classmethod
     def of(
@@ -34,6 +35,7 @@ class Shapes(NamedTuple):
         devices: int,
         max_logprobs: int,
         max_drafts: int = 0,
+        kv_cache_dtype: str = "auto",
     ) -> Self:
         config = model.config
         mlps = {layer.config.mlp: layer.mlp for layer in model.layers if layer.config.mlp}
@@ -54,4 +56,5 @@ class Shapes(NamedTuple):
             tower_heads=None if tower is None else (tower.config.heads, tower.config.width // tower.config.heads),
             vocab_size=config.vocab_size,
             num_ranked=min(max_logprobs + 1, config.vocab_size),
+            kv_cache_dtype=kv_cache_dtype,
         )

@@ -30,7 +30,8 @@ def prepare(
     Args:
         q: [T, H, D or more], bfloat16 or float32. A head's features past D, such as an output gate, are not read.
         k, v: [T, Hkv, D], of the same dtype.
-        keys, values: [pages, Hkv, D], of the same dtype; updated in place when the caller's jit donates them.
+        keys, values: [pages, Hkv, D], of the same dtype, or uint8 for FP8 (`e4m3.narrow`); updated in place when the
+            caller's jit donates them.
         pages: int32 [T], -1 for none. The others are distinct and in range, which is not checked.
         norm_weights: for q and for k, [D] float32: an RMS norm with `eps` that scales by `norm_offset` + weight.
             None for no norm.
@@ -48,8 +49,8 @@ def prepare(
     if q.shape[2] < size:
         raise ValueError(f"q has {q.shape[2]} features in a head, fewer than the {size} of k.")
     check_array("v", v, k.shape, k.dtype)
-    check_array("keys", keys, (None, *k.shape[1:]), k.dtype)
-    check_array("values", values, keys.shape, k.dtype)
+    check_array("keys", keys, (None, *k.shape[1:]), k.dtype, jnp.uint8)
+    check_array("values", values, keys.shape, keys.dtype)
     check_array("pages", pages, (tokens,), jnp.int32)
     for weight in norm_weights or ():
         check_array("a norm's weight", weight, (size,), jnp.float32)

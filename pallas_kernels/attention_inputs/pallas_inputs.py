@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import triton
+from pallas_kernels import e4m3, triton
 from pallas_kernels.triton import Ref
 
 _WARPS = 4
@@ -38,16 +38,25 @@ def prepare(
     # Outside the kernel, XLA computes these once for all heads and layers.
     turns = None if angles is None else (rotary_gain * jnp.cos(angles), rotary_gain * jnp.sin(angles))
     tile = _TILE_ELEMENTS // size
-    keys, values, q = triton.launch(
+    pools = triton.addressable(keys), triton.addressable(values)
+    new_keys, new_values, q = triton.launch(
         partial(_prepare, tile=tile, eps=eps, offset=norm_offset),
         name="attention_inputs",
         grid=(heads + key_heads, pl.cdiv(tokens, tile)),
-        outputs=[jax.ShapeDtypeStruct(shape, k.dtype) for shape in (keys.shape, values.shape, (tokens, heads, size))],
+        outputs=[
+            *(jax.ShapeDtypeStruct(pool.shape, pool.dtype) for pool in pools),
+            jax.ShapeDtypeStruct((tokens, heads, size), k.dtype),
+        ],
         aliases={0: 0, 1: 1},
         warps=_WARPS,
         interpret=interpret,
-    )((keys, values), pages, q, k, v, norm_weights or (None, None), turns)
-    return q, keys, values
+    )(pools, pages, q, k, v, norm_weights or (None, None), turns)
+    return q, _as_given(new_keys, keys), _as_given(new_values, values)
+
+
+def _as_given(pool: jax.Array, given: jax.Array) -> jax.Array:
+    """Undoes `triton.addressable`."""
+    return lax.bitcast_convert_type(pool, given.dtype).reshape(given.shape)
 
 
 def _prepare(
@@ -82,6 +91,17 @@ def _prepare(
             return x * scale * (offset + triton.load(weight_ref, (columns,), columns < size))
 
         count = 0 if turn_refs is None else turn_refs[0].shape[1]
+        if target.dtype != ref.dtype:
+            # Two FP8 codes may share a word, so a row is stored whole, and each feature fetches the one it turns with.
+            row = normed(whole, features)
+            if turn_refs is not None:
+                is_first, turning = features < count, live & (features < 2 * count)
+                others = jnp.where(is_first, features + count, features - count)
+                cos, sin = (triton.load(turn, (rows, jnp.minimum(features, others)), turning) for turn in turn_refs)
+                other = normed(triton.load(ref, (rows, head, others), turning).astype(jnp.float32), others)
+                row = jnp.where(turning, row * cos + jnp.where(is_first, -other, other) * sin, row)
+            _store_codes(target, places, head, row, live)
+            return
         triton.store(target, (places, head, features), normed(whole, features), live & (features >= 2 * count))
         if turn_refs is not None:
             # A value cannot be sliced here, so the two halves of the pairs are read again, from the cache.
@@ -103,4 +123,17 @@ def _prepare(
         # The interpreter writes a masked row's old values back, so it must not share a page with a live one.
         pages = jnp.where(live, pages, keys_ref.shape[0])
         transform(k_ref, weight_refs[1], head, keys_ref, pages, live)
-        triton.store(values_ref, (pages, head, features), triton.load(v_ref, (rows, head, features), live), live)
+        v = triton.load(v_ref, (rows, head, features), live)
+        if values_ref.dtype == v.dtype:
+            triton.store(values_ref, (pages, head, features), v, live)
+        else:
+            _store_codes(values_ref, pages, head, v, live)
+
+
+def _store_codes(pool: Ref, pages: jax.Array, head: jax.Array, x: jax.Array, live: jax.Array) -> None:
+    """Whole rows [tile, D], as FP8."""
+    codes = e4m3.narrow(x)
+    if pool.dtype == jnp.uint16:
+        even, odd = jnp.unstack(codes.astype(jnp.uint16).reshape(len(x), -1, 2), axis=2)
+        codes = even | (odd << 8)
+    triton.store(pool, (pages, head, jnp.arange(pool.shape[2])[None, :]), codes, live)

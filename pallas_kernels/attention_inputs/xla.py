@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import e4m3
 from pallas_kernels.rows import write_rows
 
 
@@ -24,7 +25,11 @@ def prepare(
         q, k = _norm(q, norm_offset + norm_weights[0], eps), _norm(k, norm_offset + norm_weights[1], eps)
     if angles is not None:
         q, k = rotate(q, angles[:, None], rotary_gain), rotate(k, angles[:, None], rotary_gain)
-    return q.astype(v.dtype), write_rows(keys, pages, k.astype(v.dtype)), write_rows(values, pages, v)
+    return q.astype(v.dtype), _write(keys, pages, k), _write(values, pages, v)
+
+
+def _write(pool: jax.Array, pages: jax.Array, x: jax.Array) -> jax.Array:
+    return write_rows(pool, pages, e4m3.narrow(x) if pool.dtype == jnp.uint8 else x.astype(pool.dtype))
 
 
 def _norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

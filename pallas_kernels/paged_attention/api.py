@@ -27,7 +27,7 @@ def prefill(
 
     Args:
         q: [T, H, D], bfloat16 or float32. Head h uses key head h // (H // Hkv).
-        keys, values: [pages, Hkv, D], of the same dtype, already holding the queries' own tokens.
+        keys, values: [pages, Hkv, D], of the same dtype or FP8 codes in uint8, already holding the queries' own tokens.
         page_table: int32 [table_rows, max_model_len], the page of each position. It must cover every run. Entries
             past the end of a run may name pages that hold anything, NaN included.
         table: from `build_query_table`, for this T.
@@ -103,8 +103,8 @@ def _check(q: jax.Array, pages: Pages, backend: Backend, prefix: Prefix | None) 
     check_array("q", q, (None, None, None), *ACTIVATION_DTYPES)
     _, heads, size = q.shape
     check_head_size("attention head size", size)
-    check_array("keys", pages.keys, (None, None, size), q.dtype)
-    check_array("values", pages.values, pages.keys.shape, q.dtype)
+    check_array("keys", pages.keys, (None, None, size), q.dtype, jnp.uint8)
+    check_array("values", pages.values, pages.keys.shape, pages.keys.dtype)
     check_groups("query heads", heads, "key heads", pages.keys.shape[1])
     check_array("page_table", pages.table, (None, None), jnp.int32)
     if prefix is not None:

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.paged_attention import pallas_spans
-from pallas_kernels.paged_attention.pallas_softmax import Keys, attend
+from pallas_kernels.paged_attention.pallas_softmax import Keys, addressable, attend
 from pallas_kernels.paged_attention.shared import Prefix
 from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.tiles import AttentionDecodeTiles, choose
@@ -43,7 +43,7 @@ def decode(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(spans, rows, q, pages)
+    )(spans, rows, q, addressable(pages))
     return pallas_spans.merge(outs, log_totals, splits, prefix, q.dtype, interpret=interpret)[0]
 
 

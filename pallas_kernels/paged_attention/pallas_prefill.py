@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.paged_attention.pallas_softmax import Keys, attend
+from pallas_kernels.paged_attention.pallas_softmax import Keys, addressable, attend
 from pallas_kernels.paged_attention.shared import Prefix
 from pallas_kernels.paged_attention.table import TILE, Pages, QueryTable
 from pallas_kernels.tiles import AttentionPrefillTiles, choose
@@ -43,7 +43,7 @@ def prefill(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(table, q, pages, prefix)
+    )(table, q, addressable(pages), prefix)
     return out
 
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
 from pallas_kernels.paged_attention import pallas_spans
-from pallas_kernels.paged_attention.pallas_softmax import MAX_FLOAT16_KEYS, Keys, attend, attend_in_float16
+from pallas_kernels.paged_attention.pallas_softmax import MAX_FLOAT16_KEYS, Keys, addressable, attend, attend_in_float16
 from pallas_kernels.paged_attention.shared import SHARED_TILE, Prefix, SharedTable
 from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.tiles import AttentionSharedTiles, choose
@@ -60,7 +60,7 @@ def attend_shared(
         warps=tiles.warps,
         stages=tiles.stages,
         interpret=interpret,
-    )(spans, table, first_results, q, pages)
+    )(spans, table, first_results, q, addressable(pages))
     out, log_total = pallas_spans.merge(outs, log_totals, by_query, None, jnp.float32, interpret=interpret)
     return Prefix(out, log_total, jnp.asarray(table.covered))
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
+from pallas_kernels.paged_attention.table import Pages
 from pallas_kernels.triton import Ref, dot
 
 MAX_FLOAT16_KEYS = 1152
@@ -39,6 +40,11 @@ class Keys(NamedTuple):
         return positions, live, triton.load(self.pages.table, (self.row, pl.ds(start, self.block_size)), live)
 
 
+def addressable(pages: Pages) -> Pages:
+    """As a kernel must take them."""
+    return pages._replace(keys=triton.addressable(pages.keys), values=triton.addressable(pages.values))
+
+
 def attend(
     q: jax.Array, keys: Keys, scale: float, *, last_visible: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -52,12 +58,12 @@ def attend(
         peak, total, weighted = state
         positions, live, pages = keys.block(block)
         index = triton.vectors(keys.pages.keys, pages, keys.head)
-        scores = scale * dot(q, triton.load(keys.pages.keys, index, live[:, None]), transpose_b=True)
+        scores = scale * dot(q, _read(keys.pages.keys, index, live, q.dtype), transpose_b=True)
         visible = live[None, :] if last_visible is None else positions[None, :] <= last_visible[:, None]
         scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, rescale = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        values = triton.load(keys.pages.values, index, live[:, None])
+        values = _read(keys.pages.values, index, live, q.dtype)
         weighted = rescale[:, None] * weighted + dot(weights.astype(values.dtype), values)
         return new_peak, rescale * total + weights.sum(axis=1), weighted
 
@@ -79,21 +85,29 @@ def attend_in_float16(q: jax.Array, keys: Keys, scale: float) -> tuple[jax.Array
         exponent, total, weighted = state
         _, live, pages = keys.block(block)
         index = triton.vectors(keys.pages.keys, pages, keys.head)
-        scores = scale / math.log(2) * dot(q, triton.load(keys.pages.keys, index, live[:, None]), transpose_b=True)
+        scores = scale / math.log(2) * dot(q, _read(keys.pages.keys, index, live, q.dtype), transpose_b=True)
         scores = jnp.where(live[None, :], scores, -jnp.inf)
         peak = jnp.maximum(exponent, jnp.ceil(scores.max(axis=1)))
         weights = jnp.exp2(scores - peak[:, None])
         total = jnp.exp2(exponent - peak) * total + weights.sum(axis=1)
         shift = jnp.ceil(jnp.log2(total))
         shrink, kept = jnp.exp2(-shift), jnp.exp2(exponent - peak - shift)
-        values = triton.load(keys.pages.values, index, live[:, None]).astype(jnp.float32)
-        kept, weights, values = (x.astype(jnp.float16) for x in (kept[:, None], weights * shrink[:, None], values))
+        values = _read(keys.pages.values, index, live, jnp.float16)
+        kept, weights = (x.astype(jnp.float16) for x in (kept[:, None], weights * shrink[:, None]))
         added = jnp.dot(weights, values, preferred_element_type=jnp.float16)
         return peak + shift, total * shrink, kept * weighted + added
 
     exponent, total, weighted = lax.fori_loop(0, keys.num_blocks, step, _empty(*q.shape, dtype=jnp.float16))
     out = weighted * (1 / total)[:, None].astype(jnp.float16)  # widened first, it would not fit either
     return out.astype(jnp.float32), exponent * math.log(2) + jnp.log(total)
+
+
+def _read(pool: Ref, index: tuple[jax.Array, ...], live: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """[N, D] in `dtype`."""
+    block = triton.load(pool, index, live[:, None])
+    if jnp.issubdtype(block.dtype, jnp.floating):
+        return block if block.dtype == dtype else block.astype(jnp.float32).astype(dtype)
+    return triton.e4m3_to_float(triton.unpair(block) if block.dtype == jnp.uint16 else block, dtype, keep_nan=True)
 
 
 def _empty(count: int, size: int, *, dtype: jax.typing.DTypeLike = jnp.float32) -> State:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,7 +19,7 @@ def prefill(
     scale: float | None = None,
 ) -> np.ndarray:
     """Shapes as in `paged_attention.prefill`. Returns NaN in the rows that no run covers."""
-    q, keys, values = (np.asarray(x, np.float64) for x in (q, keys, values))
+    q, keys, values = (_numbers(np.asarray(x)) for x in (q, keys, values))
     _, heads, size = q.shape
     scale = size**-0.5 if scale is None else scale
     out = np.full_like(q, np.nan)
@@ -47,3 +48,7 @@ def decode(
     queries = enumerate(zip(rows, lengths, strict=True))
     runs = [QueryRun(index, 1, row, length - 1) for index, (row, length) in queries if length > 0]
     return prefill(q, keys, values, page_table, runs, scale=scale)
+
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    return (array.view(jnp.float8_e4m3fn) if array.dtype == np.uint8 else array).astype(np.float64)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import e4m3
 from pallas_kernels.paged_attention.shared import SHARED_TILE, Prefix, SharedTable
 from pallas_kernels.paged_attention.table import TILE, WIDE_TILE, Pages, QueryTable
 from pallas_kernels.rows import at, put
@@ -141,7 +142,11 @@ def _read_block(
     positions = first + block * size + np.arange(size)
     # Past the end, read the last real token again: its weight is 0, and a stale page could hold NaN.
     indices = _take(pages.table, (row, jnp.minimum(positions, stop - 1)))
-    return positions, _take(pages.keys, indices).astype(jnp.float32), _take(pages.values, indices).astype(jnp.float32)
+    return positions, _widen(_take(pages.keys, indices)), _widen(_take(pages.values, indices))
+
+
+def _widen(block: jax.Array) -> jax.Array:
+    return e4m3.widen(block) if block.dtype == jnp.uint8 else block.astype(jnp.float32)
 
 
 def _by_key_head(array: jax.Array, key_heads: int) -> jax.Array:

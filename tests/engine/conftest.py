@@ -55,9 +55,11 @@ def make_llm(shared_engine):
     """
 
     def make(backend="xla", dtype="float32", *, family=DENSE, devices=1, ring=0, drafts=None, host_bytes=0, **limits):
-        replay = {"linear_replayssm_cache_len": ring} if ring else {}
+        options = {"linear_replayssm_cache_len": ring} if ring else {}
+        if "kv_cache_dtype" in limits:
+            options["kv_cache_dtype"] = limits.pop("kv_cache_dtype")
         llm = shared_engine(
-            backend, dtype, family, drafts, tensor_parallel_size=devices, enable_linear_replayssm=bool(ring), **replay
+            backend, dtype, family, drafts, tensor_parallel_size=devices, enable_linear_replayssm=bool(ring), **options
         )
         return as_new(llm, drafts, host_bytes, **limits)
 

@@ -19,6 +19,7 @@ from hybridlm.scheduler import Scheduler
 from hybridlm.speculation.config import SpeculativeConfig
 from hybridlm.speculation.drafter import Drafter
 from hybridlm.speculation.policy import Costs
+from pallas_kernels import e4m3
 from tests.prompts import tokens
 from tests.released import RELEASED
 from tests.vision_model import released_preprocessor, released_vision_config
@@ -168,7 +169,7 @@ def fill_pools_with_nan(llm):
     runner = llm._core.runner
 
     def spoil(path, array):
-        values = np.full(array.shape, np.nan, array.dtype)
+        values = np.full(array.shape, e4m3.NAN_CODE if array.dtype == np.uint8 else np.nan, array.dtype)
         if path[-1].name in ("states", "windows", "hidden"):
             values[0] = 0
         return jax.device_put(values, array.sharding, may_alias=False)

@@ -161,8 +161,8 @@ def test_what_is_not_ours_is_refused_by_name(llm, make_llm, tmp_path):
         llm.load_prefix_cache(tmp_path / "nowhere")
 
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads((VERSION_1 / "manifest.json").read_text()), "version": 4}))
-    with pytest.raises(ValueError, match="format version 4"):
+    manifest.write_text(json.dumps({**json.loads((VERSION_1 / "manifest.json").read_text()), "version": 5}))
+    with pytest.raises(ValueError, match="format version 5"):
         llm.load_prefix_cache(tmp_path)
     manifest.write_text("{}")
     for call in (llm.load_prefix_cache, llm.save_prefix_cache):

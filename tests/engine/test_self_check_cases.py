@@ -124,6 +124,23 @@ def test_right_kernels_stay_well_within_the_tolerance(unoptimized, family, ring_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_the_cases_of_fp8_pages_pass_and_notice_a_wrong_code(unoptimized, monkeypatch, dtype):
+    shapes = tiny_shapes("qwen3_5_moe", dtype, 0)._replace(kv_cache_dtype="fp8")
+    cases = [case for case in all_cases(shapes) if case.kernels[0].startswith(("attention", "paged_attention"))]
+    assert max(measure(cases, KERNEL)) <= TOLERANCE[dtype] / 3
+
+    widen, store = triton.e4m3_to_float, triton.store
+    monkeypatch.setattr(triton, "e4m3_to_float", lambda codes, dtype, **rest: widen(codes ^ 1, dtype, **rest))
+    monkeypatch.setattr(triton, "store", lambda ref, at, x, mask: store(ref, at, x + (ref.dtype == "uint8"), mask))
+    jax.clear_caches()
+    try:
+        assert min(measure(cases, KERNEL)) > TOLERANCE[dtype]
+    finally:
+        jax.clear_caches()
+
+
+@pytest.mark.slow
 def test_every_case_notices_a_kernel_that_is_off_by_a_tenth(unoptimized, monkeypatch):
     def spoiled(array):
         return array * 1.1 if jnp.issubdtype(array.dtype, jnp.floating) else array
