@@ -70,7 +70,12 @@ class MatmulTiles(NamedTuple):
 type Tiles = ScanTiles | DecodeTiles | AttentionPrefillTiles | AttentionDecodeTiles | AttentionSharedTiles | MatmulTiles
 
 MATMUL_TIERS = (16, 32, 64, 128)
-"""`grouped_matmul_N` serves groups of up to N / 2 rows on average, and the last tier all larger ones too."""
+"""`grouped_matmul_N` serves groups of up to N / 2 rows on average, and the last tier all larger ones too.
+
+So does `narrow_grouped_matmul_N`.
+"""
+NARROW_TIERS = (16, 64, 128, 256)
+"""`narrow_matmul_N` serves up to N rows, and the last tier all larger products too."""
 OPERATIONS: Mapping[str, type[Tiles]] = MappingProxyType(
     {
         "gated_delta_scan": ScanTiles,
@@ -83,6 +88,8 @@ OPERATIONS: Mapping[str, type[Tiles]] = MappingProxyType(
         "paged_attention_decode": AttentionDecodeTiles,
         "paged_attention_shared": AttentionSharedTiles,
         **{f"grouped_matmul_{tier}": MatmulTiles for tier in MATMUL_TIERS},
+        **{f"narrow_matmul_{tier}": MatmulTiles for tier in NARROW_TIERS},
+        **{f"narrow_grouped_matmul_{tier}": MatmulTiles for tier in MATMUL_TIERS},
     }
 )
 _BLOCKS, _WARPS = (16, 32, 64, 128), (2, 4, 8, 16)
@@ -94,7 +101,7 @@ CHOICES: Mapping[str, tuple[int, ...]] = MappingProxyType(
         "columns": _BLOCKS,
         "key_block": _BLOCKS,
         "query_block": (*_BLOCKS, 256),
-        "rows": _BLOCKS,
+        "rows": (*_BLOCKS, 256),
         "outputs": (*_BLOCKS, 256),
         "inputs": (*_BLOCKS, 256),
         "row_programs": (8, 32, 128, 256),

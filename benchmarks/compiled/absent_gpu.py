@@ -45,7 +45,7 @@ TARGETS = {
 CARDS = TARGETS | {"h200": TARGETS["h100"]._replace(product="NVIDIA H200", memory_gb=141, bandwidth_gb=4800)}
 """An H200 is an H100 with more memory, so kernels need no check of their own for it."""
 _OUR_KERNEL = re.compile(
-    r"\.entry\s+(gated_delta|ssd|grouped_matmul|paged_attention|convolution|attention|vision_attention|sampling)"
+    r"\.entry\s+(gated_delta|ssd|grouped_matmul|narrow|paged_attention|convolution|attention|vision_attention|sampling)"
 )
 _CUDNN = 9, 12
 """The oldest release that JAX's CUDA 13 plugin takes."""

@@ -33,6 +33,7 @@ class Bench(NamedTuple):
     attention: Heads = Heads(4, 16, 256, 256)
     experts: tuple[int, int, int] = (256, 512, 2048)  # groups, outputs, inputs
     active_experts: int = 8
+    matrices: tuple[tuple[int, int], ...] = ((2560, 9216), (18_432, 2560))  # an MLP's: outputs, inputs
     expert_tokens: tuple[int, int] = (64, 8192)  # in decode, and in prefill
     scans: tuple[tuple[int, int], ...] = ((1, 2048), (1, 8192), (8, 1024))  # sequences, and the tokens of each
     checkpoints: int = 16
@@ -74,6 +75,7 @@ TOY = Bench(
     attention=Heads(1, 2, 32, 32),
     experts=(2, 32, 32),
     active_experts=1,
+    matrices=((32, 32), (32, 32)),
     expert_tokens=(16, 16),
     scans=((1, 128), (2, 64)),
     checkpoints=3,

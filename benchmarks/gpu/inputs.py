@@ -11,6 +11,7 @@ from benchmarks.gpu import operations
 from benchmarks.gpu.bench import Bench, Heads
 from benchmarks.gpu.workload import Workload
 from hybridlm.scheduler.grouping import max_members
+from pallas_kernels.narrow_matmul.examples import FORMS, random_like
 from pallas_kernels.paged_attention import Group, QueryRun, build_query_table, build_shared_table
 from pallas_kernels.recurrent.ring import Ring
 from pallas_kernels.recurrent.rule import Rule, Tokens
@@ -109,6 +110,22 @@ def grouped_matmul(bench: Bench, mean_group: int, dtype: str) -> Workload:
         for _ in range(bench.operand_sets)
     ]
     return Workload(operations.multiply_groups, dtype, (), sets)
+
+
+def narrow_product(bench: Bench, rows: int, shape: tuple[int, ...], form: str, dtype: str = "bfloat16") -> Workload:
+    """With a matrix of `shape`, or a stack over which the rows fall evenly, in one of `FORMS`."""
+    rng, (*stack, outputs, inputs) = np.random.default_rng(0), shape
+    first_rows = random_like(FORMS[form]((min(outputs, _PERIOD // inputs), inputs)), rng)
+    matrix = first_rows.map_rows(lambda array: np.resize(array, (*stack, outputs, array.shape[-1])))
+    sets = [
+        (
+            _normal(rng, (rows, inputs), dtype),
+            jax.device_put(matrix),
+            *(_integers(rng.multinomial(rows, np.full(groups, 1 / groups))) for groups in stack),
+        )
+        for _ in range(bench.operand_sets)
+    ]
+    return Workload(operations.multiply_narrow_groups if stack else operations.multiply_narrow, dtype, (), sets)
 
 
 def _tokens(rng: np.random.Generator, count: int, heads: Heads, dtype: str) -> Tokens:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_kernels import Backend, grouped_matmul, paged_attention
+from pallas_kernels import Backend, grouped_matmul, narrow_matmul, paged_attention
 from pallas_kernels.grouped_matmul import pallas_matmul
+from pallas_kernels.narrow_matmul import pallas_matmul as pallas_narrow
 from pallas_kernels.paged_attention import pallas_decode as attention_decode
 from pallas_kernels.paged_attention import pallas_prefill as attention_prefill
 from pallas_kernels.paged_attention import pallas_shared as attention_shared
@@ -100,3 +101,15 @@ def multiply_groups(variant: Variant, state: State, *operands: jax.Array) -> tup
     if variant == XLA:
         return grouped_matmul.matmul(*operands, backend="xla"), state
     return pallas_matmul.matmul(*operands, **variant.keywords), state
+
+
+def multiply_narrow(variant: Variant, state: State, x: jax.Array, matrix: Any) -> tuple[jax.Array, State]:
+    if variant == XLA:
+        return narrow_matmul.matmul(x, matrix, backend="xla"), state
+    return pallas_narrow.matmul(x, matrix, x.dtype, **variant.keywords), state
+
+
+def multiply_narrow_groups(variant: Variant, state: State, *operands: Any) -> tuple[jax.Array, State]:
+    if variant == XLA:
+        return narrow_matmul.grouped_matmul(*operands, backend="xla"), state
+    return pallas_narrow.grouped_matmul(*operands, **variant.keywords), state

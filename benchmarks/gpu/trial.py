@@ -10,7 +10,10 @@ from benchmarks.gpu.worker import Rejected
 from benchmarks.gpu.workload import Workload, checked_seconds
 from pallas_kernels.gated_delta.api import RULE as GATED_DELTA
 from pallas_kernels.ssd.api import RULE as SSD
-from pallas_kernels.tiles import MATMUL_TIERS, Tiles
+from pallas_kernels.tiles import MATMUL_TIERS, NARROW_TIERS, Tiles
+
+_NARROW_FORMS = ("block-fp8", "nvfp4")
+"""One entry serves all formats. These have the fewest scales in a block, and the most."""
 
 
 class Trial:
@@ -37,9 +40,14 @@ def workloads(bench: Bench, operation: str, dtype: str) -> list[Workload]:
     rule, heads = (SSD, bench.ssd) if family == "ssd" else (GATED_DELTA, bench.gated_delta)
     match family, kind:
         case "grouped_matmul", _:
-            # The last tier has no upper end, and serves long prefills.
-            tier = int(kind)
-            return [inputs.grouped_matmul(bench, 2 * tier if tier == MATMUL_TIERS[-1] else tier // 2, dtype)]
+            return [inputs.grouped_matmul(bench, _mean_group(int(kind)), dtype)]
+        case "narrow_grouped_matmul", _:
+            rows = _mean_group(int(kind)) * bench.experts[0]
+            return [inputs.narrow_product(bench, rows, bench.experts, form, dtype) for form in _NARROW_FORMS]
+        case "narrow_matmul", _:
+            rows = bench.step_tokens if int(kind) == NARROW_TIERS[-1] else int(kind)
+            cases = zip(bench.matrices, _NARROW_FORMS, strict=True)
+            return [inputs.narrow_product(bench, rows, shape, form, dtype) for shape, form in cases]
         case "paged_attention", "prefill":
             return [inputs.attention_prefill(bench, count, length, dtype) for count, length in bench.scans[-2:]]
         case "paged_attention", "decode":
@@ -57,3 +65,8 @@ def workloads(bench: Bench, operation: str, dtype: str) -> list[Workload]:
         case _, "replay":
             return [inputs.replay(bench, rule, heads, dtype)]
     raise ValueError(f"No workload is defined for {operation}.")
+
+
+def _mean_group(tier: int) -> int:
+    """The last tier has no upper end, and serves long prefills."""
+    return 2 * tier if tier == MATMUL_TIERS[-1] else tier // 2

@@ -1,9 +1,4 @@
-"""The grouped product in Pallas: one program for each block of outputs of each tile of one group's rows.
-
-A group's tiles start at its first row, wherever that lies, so no tile spans two groups and no row is moved. Each
-program finds its tile from the group sizes. A table built outside would take several more launches, and in decode a
-launch costs about as much as the product.
-"""
+"""The grouped product in Pallas."""
 
 from functools import partial
 
@@ -13,10 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import triton
-from pallas_kernels.tiles import MATMUL_TIERS, MatmulTiles, choose
-from pallas_kernels.triton import MIN_DOT_SIZE, Ref
-
-_TARGET_PROGRAMS = 256  # about two for each multiprocessor
+from pallas_kernels.grouped_matmul import pallas_tiles
+from pallas_kernels.grouped_matmul.pallas_tiles import Tile, inside
+from pallas_kernels.tiles import MatmulTiles, choose
+from pallas_kernels.triton import Ref
 
 
 def matmul(
@@ -28,8 +23,7 @@ def matmul(
     (out,) = triton.launch(
         partial(_multiply_tile, tiling=tiling),
         name="grouped_matmul",
-        # One axis, because the others end at 65,535.
-        grid=(_max_tiles(rows, groups, tiling.rows) * pl.cdiv(outputs, tiling.outputs),),
+        grid=(pallas_tiles.programs(tiling, rows, groups, outputs),),
         outputs=(jax.ShapeDtypeStruct((rows, outputs), x.dtype),),
         warps=tiling.warps,
         stages=tiling.stages,
@@ -41,63 +35,23 @@ def matmul(
 def choose_tiling(
     rows: int, groups: int, outputs: int, inputs: int, dtype: jax.typing.DTypeLike, given: MatmulTiles | None = None
 ) -> MatmulTiles:
-    """The tier of twice the mean group, so that most groups read their weights once, narrowed to these sizes."""
-    tier = next((tier for tier in MATMUL_TIERS if tier * groups >= 2 * rows), MATMUL_TIERS[-1])
-    tiling = given or choose(MatmulTiles, f"grouped_matmul_{tier}", dtype)
-    # A few rows make few tiles, and only narrower blocks can then spread the reading of weights over the card.
-    tiles = _max_tiles(rows, groups, tiling.rows)
-    while tiling.rows == MIN_DOT_SIZE < tiling.outputs and tiles * pl.cdiv(outputs, tiling.outputs) < _TARGET_PROGRAMS:
-        tiling = tiling._replace(outputs=tiling.outputs // 2)
-    return tiling._replace(outputs=_fit(tiling.outputs, outputs), inputs=_fit(tiling.inputs, inputs))
-
-
-def _fit(block: int, size: int) -> int:
-    return max(MIN_DOT_SIZE, min(block, pl.next_power_of_2(size)))
-
-
-def _max_tiles(rows: int, groups: int, row_tile: int) -> int:
-    """The first row of a group opens a tile, and each further tile takes `row_tile` more."""
-    live_groups = min(rows, groups)
-    return live_groups + (rows - live_groups) // row_tile
+    """The table's for these rows, or `given`, narrowed to these sizes."""
+    tiling = given or choose(MatmulTiles, f"grouped_matmul_{pallas_tiles.tier(rows, groups)}", dtype)
+    return pallas_tiles.fit(pallas_tiles.spread(tiling, rows, groups, outputs), outputs, inputs)
 
 
 def _multiply_tile(sizes_ref: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref, *, tiling: MatmulTiles) -> None:
     """sizes [G]; x [R, I]; weights [G, O, I]. Writes one block of out [R, O], or nothing past the last live tile."""
-    groups, outputs, inputs = weights_ref.shape
-    # Programs that run together share a tile's rows, and then a group's weights, in the cache.
-    blocks = pl.cdiv(outputs, tiling.outputs)
-    tile, first_output = lax.div(pl.program_id(0), blocks), lax.rem(pl.program_id(0), blocks) * tiling.outputs
+    _, outputs, inputs = weights_ref.shape
 
-    indices = jnp.arange(pl.next_power_of_2(groups))
-    sizes = triton.load(sizes_ref, (indices,), indices < groups)
-    tile_counts = triton.ceil_div(sizes, tiling.rows)
-    earlier = jnp.cumsum(tile_counts) <= tile
-    group = earlier.astype(jnp.int32).sum()
-
-    @pl.when(group < groups)
-    def _() -> None:
-        offset = (tile - jnp.where(earlier, tile_counts, 0).sum()) * tiling.rows
-        row_span = pl.ds(jnp.where(earlier, sizes, 0).sum() + offset, tiling.rows)
-        output_span = pl.ds(first_output, tiling.outputs)
-        live_rows = (offset + jnp.arange(tiling.rows) < sizes_ref[group])[:, None]
-        live_outputs = _inside(output_span, outputs)
-
+    def multiply(tile: Tile) -> None:
         def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-            input_span = pl.ds(block * tiling.inputs, tiling.inputs)
-            live_inputs = _inside(input_span, inputs)
-            x = triton.load(x_ref, (row_span, input_span), live_rows & live_inputs[None, :])
-            weights = triton.load(
-                weights_ref, (group, output_span, input_span), live_outputs[:, None] & live_inputs[None, :]
-            )
+            span = pl.ds(block * tiling.inputs, tiling.inputs)
+            x, live = tile.load_rows(x_ref, span), tile.live_outputs[:, None] & inside(span, inputs)[None, :]
+            weights = triton.load(weights_ref, (*tile.stack_index, tile.outputs, span), live)
             return total + triton.dot(x, weights, transpose_b=True)
 
         zeros = jnp.zeros((tiling.rows, tiling.outputs), jnp.float32)
-        total = lax.fori_loop(0, pl.cdiv(inputs, tiling.inputs), add_block, zeros)
-        triton.store(out_ref, (row_span, output_span), total, live_rows & live_outputs[None, :])
+        tile.store(out_ref, lax.fori_loop(0, pl.cdiv(inputs, tiling.inputs), add_block, zeros))
 
-
-def _inside(span: pl.Slice, size: int) -> jax.Array:
-    """Which indices of an aligned block lie below `size`. Where blocks divide it, a constant that Triton drops."""
-    if size % span.size == 0:
-        return jnp.full(span.size, True)
-    return span.start + jnp.arange(span.size) < size
+    pallas_tiles.with_own_tile(sizes_ref, outputs, tiling, multiply)
