@@ -7,7 +7,6 @@ import pytest
 from benchmarks.compiled.absent_gpu import Kernel
 from tests.gpu_compile import narrow_matmul_jobs
 from tests.gpu_compile.harness import MAX_SPILL_BYTES, TARGETS, run_in_subprocess
-from tests.kernels.test_narrow_matmul import ALL_FORMS
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -35,6 +34,10 @@ QUICK = [
     ("l40s", "int8", *DECODE),
     ("l40s", "asymmetric-int8", *EXPERTS_IN_PREFILL),
 ]
+FORMS = [
+    *("int8", "block-fp8", "int4", "nvfp4", "asymmetric-int8", "ordered"),
+    *("groups of 96", "groups of 8", "groups of 3"),
+]
 SIZES = [DECODE, PREFILL, EXPERTS_IN_DECODE, EXPERTS_IN_PREFILL, IN_FLOAT32, *OTHER_TILINGS]
 
 
@@ -55,7 +58,7 @@ def test_the_kernels_stay_in_registers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ALL_FORMS)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("gpu", TARGETS)
 def test_the_kernels_stay_in_registers_in_every_form_and_tiling(gpu, form):
     check([(gpu, form, *sizes) for sizes in SIZES])
