@@ -4,7 +4,9 @@ XLA copies a slice before it multiplies by it, so a group's weights are sliced o
 A large matrix is taken in two bands of its outputs, so that the copy is still in the processor's cache when it is used.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,30 +23,39 @@ _CACHED_BYTES = 4 << 20
 type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """Shapes as in `grouped_matmul.matmul`."""
+def _product_with(band: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    return lambda x: jnp.einsum(
+        "ri,oi->ro", x, band, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+    )
+
+
+def matmul(
+    x: jax.Array,
+    weights: Any,
+    group_sizes: jax.Array,
+    product_with: Callable[[Any], Callable[[jax.Array], jax.Array]] = _product_with,
+) -> jax.Array:
+    """Shapes as in `grouped_matmul.matmul`.
+
+    `weights` may be a tree of arrays [G, O, ...]. `product_with` takes a band of it, and gives what multiplies a tile.
+    """
     rows, (groups, outputs, inputs) = len(x), weights.shape
     tile, width = row_tile(rows, groups), band_width(outputs, inputs)
-    bands = weights.reshape(-1, width, inputs)
+    bands = jax.tree.map(lambda array: array.reshape(-1, width, array.shape[-1]), weights)
     stops = jnp.cumsum(group_sizes)
 
     def multiply_band(carry: _Carry) -> _Carry:
         start, column, out = carry
         group = jnp.argmax(stops > start)
-        stop, matrix = at(stops, group), at(bands, (group * outputs + column) // width)
+        stop, band = at(stops, group), (group * outputs + column) // width
+        multiply = product_with(jax.tree.map(lambda array: at(array, band), bands))
 
         def multiply_tile(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             start, out = carry
             # Rows past the group are written again by their own. A tile that would pass R moves back instead, over
             # finished rows, and keeps them.
             first = jnp.minimum(start, rows - tile)
-            product = jnp.einsum(
-                "ri,oi->ro",
-                _slice(x, first, tile),
-                matrix,
-                precision=lax.Precision.HIGHEST,
-                preferred_element_type=jnp.float32,
-            )
+            product = multiply(_slice(x, first, tile))
             finished = (first + np.arange(tile) < start)[:, None]
             before = lax.dynamic_slice(out, (first, column), (tile, width), allow_negative_indices=False)
             block = jnp.where(finished, before, product.astype(out.dtype))

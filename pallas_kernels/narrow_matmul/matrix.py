@@ -91,12 +91,22 @@ class NarrowMatrix:
             return codes.astype(xp.float32)
         if self.number == "fp8":
             return _e4m3(codes)
-        halves = xp.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape).astype(xp.int32)
+        return xp.stack(self.halves(), axis=-1).reshape(self.shape).astype(xp.float32) * self.unit
+
+    @property
+    def unit(self) -> float:
+        """Every number of 4 bits is a whole multiple of this."""
+        return 0.5 if self.number == "fp4" else 1.0
+
+    def halves(self) -> list[Any]:
+        """For 4 bits: the numbers of the even and of the odd columns, in units, as int8 [..., O, I / 2]."""
+        xp, codes = self.codes.__array_namespace__(), self.codes.astype(np.int8)
+        halves = [codes << 4 >> 4, codes >> 4]
         if self.number == "int4":
-            return ((halves ^ 8) - 8).astype(xp.float32)
-        size = halves & 7  # 0, 0.5, 1, 1.5, 2, 3, 4 and 6
-        doubled = xp.where(size < 2, size, (2 + (size & 1)) << (size >> 1) >> 1)
-        return xp.where(halves < 8, doubled, -doubled).astype(xp.float32) / 2
+            return halves
+        sizes = [half & 7 for half in halves]  # for 0, 1, 2, 3, 4, 6, 8 and 12 units
+        units = [xp.where(size < 2, size, (2 + (size & 1)) << (size >> 1) >> 1) for size in sizes]
+        return [xp.where(half < 0, -count, count) for half, count in zip(halves, units, strict=True)]
 
     def factors(self) -> Any:
         """Each group's whole scale, float32 [..., O, groups]."""
@@ -123,4 +133,6 @@ def _codes_per_byte(number: Number) -> int:
 def _e4m3(codes: Any) -> Any:
     if isinstance(codes, np.ndarray):
         return np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32).take(codes)
-    return jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    # Sign, exponent and fraction move to their places in a float16, which a CPU widens far faster than E4M3.
+    bits = (codes.astype(np.int8).astype(np.int16) << 7) & ~0x4000
+    return jnp.where(codes & 0x7F == 0x7F, np.nan, jax.lax.bitcast_convert_type(bits, np.float16).astype("f") * 256)

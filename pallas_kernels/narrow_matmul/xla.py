@@ -1,19 +1,109 @@
-"""The narrow products in plain JAX."""
+"""The narrow products in plain JAX, shaped for a CPU. XLA writes out whatever it widens, so a CPU widens a band of
+rows at a time, which stays in its cache. Other devices widen the whole matrix.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul import xla as grouped
 from pallas_kernels.narrow_matmul.matrix import NarrowMatrix
 
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+_BAND_ENTRIES = 1 << 18
+"""For a few rows, which do little but read the band."""
+_LARGE_BAND_ENTRIES = 1 << 22
+_FEW_ROWS = 96
+"""Up to here the weights go on the left, because a CPU's product repacks its right operand."""
+
+type _Product = Callable[[jax.Array], jax.Array]
+"""[T, I] -> float32 [T, O]."""
+
 
 def matmul(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
     """x [T, I]; matrix [O, I] -> float32 [T, O]."""
-    wide = matrix.widen().astype(x.dtype)
-    return jnp.einsum("ti,oi->to", x, wide, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+    return lax.platform_dependent(x, matrix, cpu=_on_cpu, default=lambda x, matrix: _widened(matrix, x.dtype)(x))
 
 
 def grouped_matmul(x: jax.Array, matrix: NarrowMatrix, group_sizes: jax.Array) -> jax.Array:
     """x [R, I]; matrix [G, O, I]; group_sizes [G] -> [R, O]."""
-    return grouped.matmul(x, matrix.widen().astype(x.dtype), group_sizes)
+
+    def on_cpu(band: NarrowMatrix) -> _Product:
+        return partial(_in_integers, matrix=band) if _is_plain_int8(band) else _widened_on_cpu(band, x.dtype)
+
+    cpu, default = (partial(grouped.matmul, product_with=each) for each in (on_cpu, partial(_widened, dtype=x.dtype)))
+    return lax.platform_dependent(x, matrix, group_sizes, cpu=cpu, default=default)
+
+
+def _on_cpu(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
+    if _is_plain_int8(matrix):
+        return _in_integers(x, matrix)
+    outputs, inputs = matrix.shape
+    bands = -(-outputs * inputs // (_BAND_ENTRIES if len(x) <= _FEW_ROWS else _LARGE_BAND_ENTRIES))
+    width = -(-outputs // bands)
+    if width == outputs:
+        return _widened_on_cpu(matrix, x.dtype)(x)
+
+    def multiply_band(index: jax.Array, out: jax.Array) -> jax.Array:
+        first = jnp.minimum(index * width, outputs - width)  # the last band moves back over finished rows
+        band = matrix.map_rows(lambda rows: lax.dynamic_slice_in_dim(rows, first, width, allow_negative_indices=False))
+        return lax.dynamic_update_slice_in_dim(out, _widened_on_cpu(band, x.dtype)(x), first, 1)
+
+    return lax.fori_loop(0, -(-outputs // width), multiply_band, jnp.zeros((len(x), outputs), jnp.float32))
+
+
+def _is_plain_int8(matrix: NarrowMatrix) -> bool:
+    return matrix.number == "int8" and matrix.group is None and matrix.zero_points is None
+
+
+def _in_integers(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
+    """Each row of x becomes two of int8: its rounding, and the rounding of what that leaves.
+
+    An entry is then off by at most 1/64,516 of its row's largest. One row of int8 would lose the small entries beside
+    a model's few huge ones, and even two are multiplied faster than one of float32.
+    """
+    x = x.astype(jnp.float32)
+    unit = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    scaled = x / unit
+    coarse = jnp.round(scaled)
+    both = jnp.concatenate([coarse, jnp.round((scaled - coarse) * 254)]).astype(jnp.int8)
+    high, low = jnp.split(jnp.einsum("ti,oi->to", both, matrix.codes, preferred_element_type=jnp.int32), 2)
+    unit += (x * 0).sum(axis=1, keepdims=True)  # integers have no NaN, and a maximum may drop it
+    return (high.astype(jnp.float32) + low.astype(jnp.float32) / 254) * unit * matrix.factors().T
+
+
+def _widened(matrix: NarrowMatrix, dtype: DTypeLike) -> _Product:
+    wide = matrix.widen().astype(dtype)
+    return lambda x: _einsum("ti,oi->to", x, wide)
+
+
+def _widened_on_cpu(matrix: NarrowMatrix, dtype: DTypeLike) -> _Product:
+    """Rounded to `dtype` as everywhere, but multiplied in float32, which is a CPU's fastest."""
+    parts = [part.widen().astype(dtype).astype(jnp.float32) for part in _by_place_in_byte(matrix)]
+
+    def times(x: jax.Array, wide: jax.Array) -> jax.Array:
+        if len(x) > _FEW_ROWS:
+            return _einsum("ti,oi->to", x, wide)
+        # The barrier keeps XLA from swapping the operands back. A single row would take a slow path.
+        rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
+        return lax.optimization_barrier(_einsum("oi,ti->ot", wide, rows)).T[: len(x)]
+
+    def product(x: jax.Array) -> jax.Array:
+        first, *others = (times(x[:, at :: len(parts)].astype(jnp.float32), wide) for at, wide in enumerate(parts))
+        return sum(others, first)
+
+    return product
+
+
+def _by_place_in_byte(matrix: NarrowMatrix) -> list[NarrowMatrix]:
+    """For 4 bits, the even and the odd columns apart, because interleaving them costs more than the product."""
+    if matrix.codes_per_byte == 1 or (matrix.group or 0) % 2:
+        return [matrix]
+    common = {"scales": matrix.factors() * matrix.unit, "row_scales": None, "group": (matrix.group or 0) // 2 or None}
+    return [replace(matrix, codes=codes, number="int8", **common) for codes in matrix.halves()]
