@@ -4,6 +4,8 @@ They work on a tree of modules that has the names of the files, as transformers'
 draft layer. The package has no observers, so the ranges are each group's least and greatest weight.
 """
 
+import zlib
+
 import torch
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -27,8 +29,9 @@ def write(source, target, *, preset, weights, also=None):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = QuantizationArgs(**scheme.weights.model_dump() | weights)
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=wide))
-    torch.manual_seed(0)
     for module in narrow:
+        # Calibration would sort a matrix's inputs by their size. So `gate_proj` and `up_proj` get the same order.
+        torch.manual_seed(zlib.crc32(module.replace("up_proj", "gate_proj").encode()))
         _observe(model.get_submodule(module), scheme.weights)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -54,7 +57,7 @@ def _linear_layers(matrices):
 def _observe(layer, args):
     weight = layer.weight
     if hasattr(layer, "weight_g_idx"):
-        order = torch.randperm(layer.in_features)  # calibration would sort the inputs by their size
+        order = torch.randperm(layer.in_features)
         layer.weight_g_idx.copy_(order.argsort() // args.group_size)
         weight = weight[:, order]
     if hasattr(layer, "weight_global_scale"):
