@@ -16,6 +16,7 @@ from flax import nnx
 
 from hybridlm.cache import ZERO_SLOT
 from hybridlm.layers.batch import Batch, StepContext
+from hybridlm.loading.formats import narrow_as_stored
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.loading.weights import load_weights
 from hybridlm.models.decoder import Decoder, DecoderConfig, LayerConfig
@@ -45,6 +46,7 @@ def run_stages(files: ModelFiles, options: Options, token_ids: list[int], stream
     """`streams` are [layers + 1, tokens, hidden]: the residual stream before each layer, and after the last."""
     device, group = find_device(None, options.tensor_parallel_size), find_group(options.tensor_parallel_size)
     model = Decoder(files.config, device.dtype(options.dtype))
+    narrow_as_stored(files, model, None, None, group.size, device.backend(options.kernel_backend), options.load_format)
     load_weights(model, None, files, options.load_format, group)
     count, size = len(token_ids), max(64, 1 << (len(token_ids) - 1).bit_length())
     limits = Limits(size, max_num_seqs=1, max_num_batched_tokens=size, kv_cache_tokens=size, num_snapshot_slots=0)

@@ -5,11 +5,13 @@ from types import MappingProxyType
 from typing import Any
 
 from hybridlm.loading.quantization.scheme import (
+    KINDS,
     Rule,
     Scheme,
     UnsupportedError,
     any_module,
     block_shape,
+    by_scheme,
     names,
     objects,
     positive,
@@ -19,7 +21,6 @@ from pallas_kernels.narrow_matmul import Number
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
 _NUMBERS: Mapping[str, Number] = MappingProxyType({"int8": "int8", "int4": "int4", "float8": "fp8", "float4": "fp4"})
-_CLASSES = ("Linear", "Embedding")
 
 
 def rules(settings: Mapping[str, Any]) -> list[Rule]:
@@ -36,18 +37,16 @@ def rules(settings: Mapping[str, Any]) -> list[Rule]:
         weights = group.get("weights")
         scheme = _scheme(weights, group.get("format") or settings.get("format")) if weights else None
         schemes |= dict.fromkeys(names(group, "targets"), scheme)
-    # As in that package, a module's own name wins over a regular expression, and both over its class.
-    targets = sorted(schemes, key=lambda target: (target in _CLASSES, target.startswith("re:"), target))
-    ignored = [_rule(target, None) for target in names(settings, "ignore")]
-    return [*ignored, *(_rule(target, schemes[target]) for target in targets)]
+    return [*_target_rules(dict.fromkeys(names(settings, "ignore"))), *_target_rules(schemes)]
 
 
-def _rule(target: str, scheme: Scheme | None) -> Rule:
-    if target in _CLASSES:
-        return Rule(any_module, scheme, (target,))
-    return Rule(
-        regex(target.removeprefix("re:")).match if target.startswith("re:") else target.__eq__, scheme, _CLASSES
-    )
+def _target_rules(schemes: Mapping[str, Scheme | None]) -> list[Rule]:
+    """As in that package, a module's own name wins over a regular expression, and both over its class."""
+    return [
+        *(Rule(own.__contains__, scheme, KINDS) for scheme, own in by_scheme(schemes).items()),
+        *(Rule(regex(key[3:]).match, schemes[key], KINDS) for key in sorted(schemes) if key.startswith("re:")),
+        *(Rule(any_module, schemes[kind], (kind,)) for kind in KINDS if kind in schemes),
+    ]
 
 
 def _scheme(weights: object, stored_format: object) -> Scheme:

@@ -44,7 +44,8 @@ def read_quantization(
 
 
 def _settings(config: Mapping[str, Any], read_json: Callable[[str], Mapping[str, Any]]) -> Mapping[str, Any] | None:
-    own = config.get(KEYS[0]) or (config.get("text_config") or {}).get(KEYS[0]) or {}
+    text = config.get("text_config")
+    own = config.get(KEYS[0]) or (isinstance(text, Mapping) and text.get(KEYS[0])) or {}
     if not isinstance(own, Mapping):
         return {"quant_method": own}
     if own and (own.get("quant_algo") or _method(own) != "modelopt"):

@@ -1,10 +1,21 @@
 """The configs of GPTQ, and those of AutoRound where it packs its weights in GPTQ's layout."""
 
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal
 
-from hybridlm.loading.quantization.scheme import Rule, Scheme, UnsupportedError, names, objects, positive, regex, within
+from hybridlm.loading.quantization.scheme import (
+    Rule,
+    Scheme,
+    UnsupportedError,
+    by_scheme,
+    names,
+    objects,
+    positive,
+    regex,
+    within,
+)
 
 type _Version = Literal[1, 2]
 
@@ -35,8 +46,10 @@ def auto_round_rules(settings: Mapping[str, Any]) -> list[Rule]:
         raise UnsupportedError(f"auto-round quantization packed as {packing}")
     # A key is a module's name, which wins, or else a regular expression to search for.
     schemes = {key: _scheme({**settings, **own}, version) for key, own in objects(settings, "extra_config").items()}
-    named = [Rule(key.__eq__, scheme) for key, scheme in schemes.items()]
-    return _rules(settings, version, named + [Rule(regex(key).search, scheme) for key, scheme in schemes.items()])
+    named = {key: scheme for key, scheme in schemes.items() if re.fullmatch(r"\w+(\.\w+)+", key)}
+    exceptions = [Rule(within(own), scheme) for scheme, own in by_scheme(named).items()]
+    exceptions += [Rule(regex(key).search, scheme) for key, scheme in schemes.items() if key not in named]
+    return _rules(settings, version, exceptions)
 
 
 def _rules(settings: Mapping[str, Any], version: _Version, exceptions: list[Rule]) -> list[Rule]:

@@ -1,14 +1,15 @@
 """The configs of NVIDIA's ModelOpt, from config.json or from `quantization` in hf_quant_config.json."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from hybridlm.loading.quantization.scheme import (
+    KINDS,
     Rule,
     Scheme,
     UnsupportedError,
     any_module,
+    by_scheme,
     names,
     objects,
     positive,
@@ -22,19 +23,8 @@ def rules(settings: Mapping[str, Any]) -> list[Rule]:
         return [wide, Rule(any_module, _scheme(settings))]
     if not (layers := objects(settings, "quantized_layers")):
         raise ValueError("MIXED_PRECISION needs quantized_layers.")
-    modules: defaultdict[Scheme, set[str]] = defaultdict(set)
-    for module, own in layers.items():
-        modules[_scheme(own)].add(module)
-    return [wide, *(_at_or_under(own, scheme) for scheme, own in modules.items())]
-
-
-def _at_or_under(modules: set[str], scheme: Scheme) -> Rule:
-    """A layer's experts may be listed as one module, or each of their projections by itself."""
-
-    def matches(name: str) -> bool:
-        return any(name.rsplit(".", depth)[0] in modules for depth in range(name.count(".") + 1))
-
-    return Rule(matches, scheme, ("Linear", "Embedding"))
+    modules = by_scheme({module: _scheme(own) for module, own in layers.items()})
+    return [wide, *(Rule(within(own), scheme, KINDS) for scheme, own in modules.items())]
 
 
 def _scheme(settings: Mapping[str, Any]) -> Scheme:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from hybridlm.loading.narrow_format import NarrowFormat
 from pallas_kernels.narrow_matmul import Number
 
 type Kind = Literal["Linear", "Embedding"]
+KINDS = ("Linear", "Embedding")
 
 # A config names modules as the model had them in memory, and the files may have another of these prefixes.
 _SAME_PREFIXES = (
@@ -80,10 +82,29 @@ def any_module(_name: str) -> bool:
     return True
 
 
-def within(paths: Iterable[str]) -> Callable[[str], object]:
-    """Matches a module whose name has one of these runs of whole components. `*` stands for any text."""
-    patterns = [re.escape(re.sub(r"^\.\*", "*", path).strip(".")).replace(r"\*", ".*") for path in paths]
-    return re.compile(rf"(?:^|\.)(?:{'|'.join(patterns)})(?:\.|$)").search
+def within(paths: Iterable[str]) -> Callable[[str], bool]:
+    """Matches a module whose name has one of these runs of whole components. `*` stands for any text.
+
+    A config may list every expert's projections, so the plain paths are looked up in a set.
+    """
+    runs = {re.sub(r"^\.\*", "*", path).strip(".") for path in paths}
+    patterns = (re.escape(run).replace(r"\*", ".*") for run in runs if "*" in run)
+    wildcards = re.compile(rf"(?:^|\.)(?:{'|'.join(patterns)})(?:\.|$)")
+
+    def matches(name: str) -> bool:
+        parts = name.split(".")
+        own = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
+        return not runs.isdisjoint(own) or bool(wildcards.search(name))
+
+    return matches
+
+
+def by_scheme(schemes: Mapping[str, Scheme | None]) -> dict[Scheme | None, set[str]]:
+    """The names that share each scheme, which one rule can then cover."""
+    result: dict[Scheme | None, set[str]] = {}
+    for name, scheme in schemes.items():
+        result.setdefault(scheme, set()).add(name)
+    return result
 
 
 def regex(pattern: str) -> re.Pattern[str]:
