@@ -195,6 +195,15 @@ def test_the_experts_rows(measure):
     assert (decode.value, prefill.details["operations"]) == (share_of_bandwidth(decode), 2 * 16 * 2 * 3 * 32 * 32)
 
 
+@pytest.mark.slow
+def test_the_narrow_rows(measure):
+    fp8, int4, int8, *others, pages = rows = measure("narrow")
+    assert targets(rows) == [(1.6, None), *[(None, None)] * (len(rows) - 1)] and len(others) == 2 + 2 * 3
+    assert [row.value for row in rows] == [pytest.approx(ratio(row, "wide_ms", "ms")) for row in rows]
+    assert all(ratio(row, "bytes", "wide_bytes") < 1 for row in rows) and ratio(pages, "bytes", "wide_bytes") == 0.5
+    assert max(int4.details["bytes"], int8.details["bytes"]) < fp8.details["bytes"]
+
+
 def test_the_whole_models_rows(measure):
     (replay,), (sharing,), (one, four) = measure("replay"), measure("sharing"), measure("steps")
     assert targets([replay, sharing, one, four]) == [(1.15, 1.3), (90, 98), (75, None), (75, None)]

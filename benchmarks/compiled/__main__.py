@@ -1,15 +1,14 @@
 """Launches, bytes, tensor-core instructions, spills and copies in the engine's steps, as compiled for a GPU.
 
     python -m benchmarks.compiled
+    python -m benchmarks.compiled --fit --model 35B-A3B --weights block-fp8
 
 It needs no GPU and times nothing.
 """
 
 import os
-import tempfile
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +17,26 @@ import jax.numpy as jnp
 
 from benchmarks.common import write_report
 from benchmarks.compiled import absent_gpu
+from benchmarks.compiled.fit import measure_fit
 from benchmarks.compiled.kernel_bytes import Traffic, attention_traffic, recurrent_traffic, verification_traffic
+from benchmarks.compiled.planned import plan
 from benchmarks.compiled.steps import compile_program, cost, layer_costs, step_launches
-from benchmarks.shapes import SHAPES, write_config
+from benchmarks.gpu.models import NARROW_WEIGHTS, SPARSE
+from benchmarks.shapes import SHAPES
 from hybridlm.layers.attention import AttentionConfig
 from hybridlm.layers.recurrent import RecurrentConfig
-from hybridlm.loading.model_files import ModelFiles
-from hybridlm.models.decoder import Decoder, DecoderConfig
-from hybridlm.options import Options
-from hybridlm.parallel.group import DeviceGroup
+from hybridlm.models.decoder import DecoderConfig
 from hybridlm.runner.definition import ProgramId
-from hybridlm.runner.device import Device
 from hybridlm.runner.programs import Programs
-from hybridlm.runner.sizing import fit_limits
 from pallas_kernels.paged_attention import pallas_spans
 from pallas_kernels.tiles import AttentionDecodeTiles, choose
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="4B")
+    parser.add_argument("--model", choices=(*SHAPES, SPARSE), default="4B")
+    parser.add_argument("--weights", choices=NARROW_WEIGHTS, help="default: bfloat16")
+    parser.add_argument("--fit", action="store_true", help="compile the whole model, and report only its memory")
     parser.add_argument("--gpu", choices=absent_gpu.CARDS, default="h100")
     parser.add_argument("--context", type=int, default=1024, help="tokens in each decoding row, for attention's bytes")
     parser.add_argument("--launches", action="store_true", help="also list every launch")
@@ -51,9 +50,21 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
 
-    config, programs, steps = _engine(arguments.model, arguments.gpu)
-    figures: dict[str, Any] = {"ptxas": absent_gpu.ptxas_version(), "steps": []}
-    for step in steps:
+    try:
+        figures = {"ptxas": absent_gpu.ptxas_version()} | (_report_fit if arguments.fit else _report_steps)(arguments)
+    except ValueError as refusal:  # the model is too large for the card
+        raise SystemExit(str(refusal)) from None
+    print(f"\nCompiled for {arguments.gpu} with jax {jax.__version__} and ptxas {figures['ptxas']}. Nothing was run.")
+    write_report(arguments, figures)
+
+
+def _report_steps(arguments: Namespace) -> dict[str, Any]:
+    """Two layers of each kind, within the limits that the whole model gets on that GPU without images."""
+    planned = plan(arguments.gpu, arguments.model, arguments.weights, each_kind=2, limit_mm_per_prompt={"image": 0})
+    config, programs, limits = planned.model.config, planned.programs, planned.programs.limits
+    decodes = [ProgramId("decode", rows) for rows in (limits.max_num_seqs, 1)]
+    figures: dict[str, Any] = {"steps": []}
+    for step in (ProgramId("prefill", limits.max_num_batched_tokens), *decodes):
         figures["steps"].append(_measure(arguments.gpu, config, programs, step, arguments.context))
         _print_step(figures["steps"][-1], with_launches=arguments.launches)
     figures["verification"] = _verification(config)
@@ -62,21 +73,21 @@ def main() -> None:
         ("Drafts", "Ring length", "Bytes per step", "Plain decode of one token", "Ratio"),
         (row.values() for row in figures["verification"]),
     )
-    print(f"\nCompiled for {arguments.gpu} with jax {jax.__version__} and ptxas {figures['ptxas']}. Nothing was run.")
-    write_report(arguments, figures)
+    return figures
 
 
-def _engine(size: str, gpu: str) -> tuple[DecoderConfig, Programs, list[ProgramId]]:
-    """Two layers of each kind, within the limits that the whole model gets on that GPU, and the steps to compile."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(size, Path(folder))
-        config = ModelFiles(folder, None).config
-    memory = absent_gpu.CARDS[gpu].memory_gb * 10**9
-    limits = fit_limits(Options(model=size), Decoder(config, "bfloat16"), Device(gpu, True, memory, memory))
-    model = Decoder(replace(config, layers=2 * tuple(dict.fromkeys(config.layers))), "bfloat16")
-    programs = Programs(model, DeviceGroup(absent_gpu.absent_gpus(gpu, 1)), limits, "pallas", max_logprobs=20)
-    decodes = [ProgramId("decode", rows) for rows in (limits.max_num_seqs, 1)]
-    return config, programs, [ProgramId("prefill", limits.max_num_batched_tokens), *decodes]
+def _report_fit(arguments: Namespace) -> dict[str, Any]:
+    fit = measure_fit(plan(arguments.gpu, arguments.model, arguments.weights))
+    print(f"The default options allow {fit.sequences} sequences, and pages for {fit.cache_tokens:,} tokens.")
+    sizes = {"Weights": fit.weight_bytes, "Pools and tables": fit.pool_bytes}
+    sizes |= {f"Added by {each.kind} of {each.size}": each.added_bytes for each in fit.programs}
+    sizes |= {"The tower's workspace": fit.tower_workspace_bytes, "All": fit.peak_bytes, "Usable": fit.usable_bytes}
+    _print_table(("Memory", "GB"), ((name, f"{size / 1e9:.2f}") for name, size in sizes.items()))
+    print(f"\nSpilled bytes: {sum(each.spill_bytes for each in fit.programs)}")
+    print(f"Launches that widen a weight: {[name for each in fit.programs for name in each.widened] or 'none'}")
+    return {
+        "fit": fit._asdict() | {"programs": [each._asdict() for each in fit.programs], "peak_bytes": fit.peak_bytes}
+    }
 
 
 def _measure(gpu: str, config: DecoderConfig, programs: Programs, step: ProgramId, context: int) -> dict[str, Any]:

@@ -46,6 +46,22 @@ def control_flow(text: str) -> list[str]:
     return [step.name for step in steps if step.opcode in _CONTROL_FLOW]
 
 
+def whole_reads(text: str, shapes: Collection[tuple[int, ...]]) -> list[str]:
+    """What reads all of a one-byte argument with one of `shapes`, or hands it to a loop, other than our kernels."""
+    module, found = hlo.parse(text), []
+    for step in module.entry.values():
+        if step.opcode == "bitcast" or step.attribute("custom_call_target").endswith("triton"):
+            continue
+        operands = [module.entry[name] for name in step.operands if name in module.entry]
+        sizes = [operand.results[0].size if operand.results else 0 for operand in operands]
+        read = _elements_read(body) if (body := module.body(step)) else sizes
+        for operand, count, size in zip(operands, read, sizes, strict=True):
+            source = _argument_behind(module.entry, operand)
+            if source and source.item_bytes == 1 and source.shape in shapes and count == size:
+                found.append(step.name)
+    return found
+
+
 def _layers(module: Module, stored: Collection[tuple[int, ...]]) -> dict[str, str]:
     """XLA drops the origin of some instructions that it rewrites. Those go to the first layer that uses them."""
     from_stored: set[str] = set()

@@ -36,8 +36,8 @@ def compile_program(
 def step_launches(compiled: jax.stages.Compiled, programs: Programs, step: ProgramId) -> list[Launch]:
     """Of a prefill or decode step. The stored arrays are the pools, the page table and the weights' matrices."""
     memory, weights, *_ = programs.define(step)[1]
-    pools = map(_shape_on_device, jax.tree.leaves((memory.pools, memory.page_table)))
-    matrices = [shape for shape in map(_shape_on_device, weights) if len(shape) > 1 and min(shape[-2:]) > 1]
+    pools = map(shape_on_device, jax.tree.leaves((memory.pools, memory.page_table)))
+    matrices = [shape for shape in map(shape_on_device, weights) if len(shape) > 1 and min(shape[-2:]) > 1]
     return find_launches(compiled.as_text() or "", {*pools, *matrices})
 
 
@@ -58,5 +58,5 @@ def cost(launches: Sequence[Launch]) -> LayerCost:
     return LayerCost(kinds.count("kernel"), kinds.count("product"), kinds.count("other"), moved)
 
 
-def _shape_on_device(array: Any) -> tuple[int, ...]:
+def shape_on_device(array: Any) -> tuple[int, ...]:
     return tuple(array.sharding.shard_shape(array.shape))

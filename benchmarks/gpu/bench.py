@@ -41,6 +41,7 @@ class Bench(NamedTuple):
     tree: tuple[int, int, int] = (512, 16, 64)  # the producer's tokens, consumers, and the tokens of each
     batch: int = 256
     context: int = 2048
+    long_context: tuple[int, int] = (16, 32_768)  # rows, and the tokens of each
     ring_length: int = 16
     # The whole model
     fan_out: tuple[int, int, int] = (624, 10, 500)  # shared tokens, suffixes, and the tokens of each
@@ -83,6 +84,7 @@ TOY = Bench(
     tree=(32, 3, 32),
     batch=4,
     context=40,
+    long_context=(4, 40),
     ring_length=2,
     fan_out=(40, 3, 8),
     step_tokens=64,

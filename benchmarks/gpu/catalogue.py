@@ -16,6 +16,7 @@ from benchmarks.gpu import (
     defaults,
     experts,
     host_tier,
+    narrow,
     numeric_tests,
     replay,
     sampling,
@@ -36,6 +37,7 @@ from hybridlm.runner.device import enable_compilation_cache
 # The stages beside the first. What one stage opens fits on a card of 80 GB together.
 _WHOLE, _REPLAY, _SMALL = "whole model", "two whole models", "short models and kernels"
 _SIZED, _EXPERTS, _TESTS = "default sizes", "default sizes with experts", "tests"
+_NARROW = "narrow models"
 
 
 def open_stage(arguments: Namespace, stage: str) -> Stage:
@@ -60,6 +62,13 @@ def list_parts(bench: Bench, engines: Engines, arguments: Namespace) -> dict[Par
     add(Part("sizing", "", _SIZED), defaults.measure_sizing, engines)
     for batch in bench.step_batches:
         add(Part("steps", f"at batch {batch}", _WHOLE), steps.measure, engines, batch)
+    for weights in narrow.DECODE_GOALS:
+        add(Part("narrow", f"decode in {weights}", _NARROW), narrow.measure_decode, engines, weights)
+    for weights in ("block-fp8", "int4"):
+        add(Part("narrow", f"prefill in {weights}", _NARROW), narrow.measure_prefill, engines, weights)
+    for form in narrow.EXPERT_FORMS:
+        add(Part("narrow", f"experts in {form}", _NARROW), narrow.measure_experts, form)
+    add(Part("narrow", "pages", _NARROW), narrow.measure_pages)
     add(Part("shared-prefix", "steps", _WHOLE), shared_prefix.measure_steps, engines)
     add(Part("shared-prefix", "attention", _WHOLE), shared_prefix.measure_attention)
     for setting in sampling.SETTINGS:

@@ -19,19 +19,9 @@ from benchmarks.gpu.rows import format_header, format_row
 
 # This process imports no JAX, so that it starts at once, holds none of the card, and cannot hang with it.
 MEASURES = (
-    *("start", "background", "agreement", "parity", "sizing", "steps", "shared-prefix", "sampling", "speculation"),
-    *(
-        "scan",
-        "bandwidth",
-        "experts",
-        "vision",
-        "host-tier",
-        "checkpoints",
-        "tree",
-        "sharing",
-        "replay",
-        "sizing-experts",
-    ),
+    *("start", "background", "agreement", "parity", "sizing", "steps", "narrow", "shared-prefix", "sampling"),
+    *("speculation", "scan", "bandwidth", "experts", "vision", "host-tier", "checkpoints", "tree", "sharing"),
+    *("replay", "sizing-experts"),
 )
 MODELS = ("0.8B", "4B", "9B")
 LEAST_STEP_TOKENS = 256

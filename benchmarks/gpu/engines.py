@@ -11,7 +11,7 @@ from benchmarks.common import check_agreement, greedy, random_tokens
 from benchmarks.gpu.agreement import Disagreement
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.decoding import answer_tokens
-from benchmarks.gpu.models import model_folder
+from benchmarks.gpu.models import model_folder, narrow_options
 from hybridlm import LLM, RequestOutput
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.models.decoder import Decoder
@@ -39,6 +39,7 @@ class Engines:
         # Smaller steps would take so many to start the last row that the first had outgrown the pool.
         self.step_context = min(bench.step_context, self.step_tokens // 8)
         self.drafted_answer = bench.drafted_tokens + 4 * (_DRAFTS + 1)  # with room for whole runs to the end
+        self._singles: dict[str | None, LLM] = {}
 
     @cached_property
     def default(self) -> Start:
@@ -73,6 +74,12 @@ class Engines:
     def short_xla(self) -> LLM:
         return self._open(_SHORT_LAYERS, **self._short_options, kernel_backend="xla")
 
+    def single(self, weights: str | None) -> LLM:
+        """For one request at a time, with one of NARROW_WEIGHTS or wide ones."""
+        if weights not in self._singles:
+            self._singles[weights] = self._open(None, **self.single_options | narrow_options(weights))
+        return self._singles[weights]
+
     @cached_property
     def shapes(self) -> Decoder:
         """Of the whole model, with no weights."""
@@ -96,6 +103,12 @@ class Engines:
         config = {"method": "mtp", "num_speculative_tokens": _DRAFTS}
         own = {"max_num_seqs": batch * (_DRAFTS + 1), "speculative_config": config}
         return self._whole_options(longest, (batch + 1) * longest) | own
+
+    @property
+    def single_options(self) -> dict[str, Any]:
+        """Several such engines are on the card at once. Each has room for a prompt that fills a step."""
+        longest = self.step_tokens + answer_tokens(self._bench, self.step_tokens, 1, self.step_context)
+        return self._whole_options(longest, longest) | {"max_num_seqs": 1}
 
     def replay_options(self, *, replay: bool) -> dict[str, Any]:
         """Two such engines are on the card at once, so they have pages only for short rows."""

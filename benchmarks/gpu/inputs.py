@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from benchmarks.gpu import operations
 from benchmarks.gpu.bench import Bench, Heads
 from benchmarks.gpu.workload import Workload
 from hybridlm.scheduler.grouping import max_members
+from pallas_kernels import e4m3
 from pallas_kernels.narrow_matmul.examples import FORMS, random_like
 from pallas_kernels.paged_attention import Group, QueryRun, build_query_table, build_shared_table
 from pallas_kernels.recurrent.ring import Ring
@@ -73,6 +75,12 @@ def attention_decode(bench: Bench, rows: int, context: int, dtype: str = "bfloat
         (*_attention(rng, bench.attention, rows, rows, context, dtype), *indices) for _ in range(bench.operand_sets)
     ]
     return Workload(operations.attend_decode, dtype, (), sets)
+
+
+def with_fp8_pages(attention: Workload) -> Workload:
+    narrow = jax.jit(e4m3.narrow)
+    sets = [(q, narrow(keys), narrow(values), *rest) for q, keys, values, *rest in attention.operand_sets]
+    return replace(attention, operand_sets=sets)
 
 
 def attention_shared(bench: Bench, rows: int, shared: int, own: int, dtype: str = "bfloat16") -> Workload:

@@ -34,6 +34,24 @@ _TOY_PROCESSOR = MappingProxyType({"min_pixels": 32 * 32, "max_pixels": 128 * 12
 # Where Qwen3.5-35B-A3B differs from the 9B, beside its experts.
 _SPARSE_TEXT = MappingProxyType({"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2})
 SPARSE = "35B-A3B"
+# As releases are, these leave the embedding, the head and the vision tower wide.
+_WIDE = ("lm_head", "model.visual")
+_QUANTIZATION_CONFIGS = MappingProxyType(
+    {
+        "block-fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": list(_WIDE)},
+        "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+        "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": list(_WIDE)},
+    }
+)
+NARROW_WEIGHTS = ("int8", "fp8", *_QUANTIZATION_CONFIGS)
+"""The values of the option `quantization`, and the formats of releases."""
+
+
+def narrow_options(weights: str | None) -> dict[str, Any]:
+    """The options that give a model with random weights one of NARROW_WEIGHTS. None leaves it wide."""
+    if weights in _QUANTIZATION_CONFIGS:
+        return {"hf_overrides": {"quantization_config": _QUANTIZATION_CONFIGS[weights]}}
+    return {"quantization": weights}
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from hybridlm.loading.formats import narrow_as_configured, narrow_as_stored, num
 from hybridlm.loading.model_files import ModelFiles, sampling_defaults
 from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.vision import Vision, find_vision
-from hybridlm.loading.weights import load_weights, num_parameters, parameters, randomize_weights
+from hybridlm.loading.weights import load_weights, num_parameters, parameters, randomize_weights, stored_share
 from hybridlm.models.decoder import Decoder
 from hybridlm.options import Options
 from hybridlm.parallel.split import check_devices
@@ -84,7 +84,7 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     )
 
     enable_compilation_cache()
-    check_kernels(model, tower, limits, backend, devices=group.size, max_logprobs=options.max_logprobs)
+    check_kernels(model, tower, limits, backend, devices=group.size, max_logprobs=options.max_logprobs, draft=draft)
     if options.load_format == "dummy":
         for offset, module in enumerate((model, tower, draft)):
             if module is not None:
@@ -107,5 +107,8 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     if config is None:
         return Engine(runner, limits, factory, saver)
     verifier, head = Verifier(runner), vocab_size * model.config.hidden_size
-    costs = Costs.estimate(num_parameters(model), head + num_parameters(draft), on_gpu=device.is_gpu)
+    shares = stored_share(model), stored_share(model.lm_head or model.embed_tokens, draft)
+    costs = Costs.estimate(
+        num_parameters(model), head + num_parameters(draft), on_gpu=device.is_gpu, stored_shares=shares
+    )
     return Engine(runner, limits, factory, saver, Speculation(Drafter(config, costs, verifier.ready_sizes), verifier))

@@ -41,6 +41,12 @@ def num_parameters(model: nnx.Module | None) -> int:
     return 0 if model is None else sum(math.prod(param.whole_shape) for param in parameters(model).values())
 
 
+def stored_share(*modules: nnx.Module | None) -> float:
+    """The bytes that their weights take, over those that they would take wide."""
+    params = [param for module in modules if module is not None for param in parameters(module).values()]
+    return size_in_bytes(params) / sum(param.size * param.dtype.itemsize for param in params)
+
+
 def weight_bytes_per_device(model: nnx.Module, devices: int) -> int:
     return sum(bytes_per_device(param.get_value(), param.splits, devices) for param in parameters(model).values())
 

@@ -6,15 +6,19 @@ All bytes are one device's, except the host tier's.
 import contextlib
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
+from flax import nnx
 
 from hybridlm.cache.host_tier import HostBudget
 from hybridlm.layers.batch import PoolSizes
+from hybridlm.layers.narrow_weight import NarrowWeight
 from hybridlm.layers.recurrent import RecurrentConfig
+from hybridlm.layers.weight import Parameter
 from hybridlm.loading.vision import Vision
-from hybridlm.loading.weights import size_in_bytes, weight_bytes_per_device
+from hybridlm.loading.weights import parameters, size_in_bytes, weight_bytes_per_device
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.options import Options
@@ -34,7 +38,9 @@ _CPU_POOL_BYTES = _GIB
 _WORKSPACE_SHARE = 0.3
 """The most of the memory beside the weights that a step's temporaries get."""
 _RUNNING_SHARE = 0.5
-"""The most of the pools' memory that the running sequences get."""
+"""Of the pools' memory, what the running sequences get."""
+_MANY_GPU_ROWS, _MOST_RUNNING_SHARE = 128, 2 / 3
+"""They get up to this share if that lets so many run. A GPU pads a step of somewhat fewer rows to that size anyway."""
 _SNAPSHOT_SHARE = 0.4
 """Of the rest, what snapshots get. Pages get the remainder."""
 _FEW_GPU_ROWS = 32
@@ -80,9 +86,11 @@ def _with_room_to_compile(
     """XLA times a product on operands of its own while it compiles. The largest are the head's, with the logits.
 
     Before the first step they find room in the idle workspaces. Beside running steps they need memory of their own.
+    The Pallas kernels take a narrow head, and what XLA then times is no larger than a table as it is stored.
     """
-    head = model.config.hidden_size * model.dtype.itemsize + 4 * limits.max_num_seqs
-    reserve = head * model.config.vocab_size // options.tensor_parallel_size
+    devices, tables = options.tensor_parallel_size, [model.embed_tokens, model.lm_head]
+    stored = max(weight_bytes_per_device(table, devices) for table in tables if table is not None)
+    reserve = stored + widening_bytes(tables, devices) + 4 * limits.max_num_seqs * model.config.vocab_size // devices
     with contextlib.suppress(ValueError):
         smaller = _fit(options, model, device._replace(free_bytes=device.free_bytes - reserve), vision, draft)
         if smaller.kv_cache_tokens >= _PAGES_KEPT * limits.kv_cache_tokens:
@@ -120,6 +128,7 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
     tower_bytes = _tower_bytes(options, device, vision, min(longest, pages or longest))
     spare = _bytes_beside_weights(options, model, device, vision) - tower_bytes
     spare -= 0 if draft is None else weight_bytes_per_device(draft, devices)
+    spare -= widening_bytes([model, draft, vision and vision.tower], devices) if device.is_gpu else 0
     if options.host_cache_bytes and device.is_gpu:
         _check_pinned(options.host_cache_bytes, devices)
         spare -= MAX_STAGED_BYTES + 2 * LOAD_BYTES_PER_STEP
@@ -140,6 +149,8 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
         budget = min(budget, max(usual - given, usual // 2))
     if rows is None:
         rows = _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
+        if device.is_gpu and rows < _MANY_GPU_ROWS <= min(most_rows, int(budget * _MOST_RUNNING_SHARE) // row_bytes):
+            rows = _MANY_GPU_ROWS
         budget -= rows * row_bytes
     most_prefixes = 16 * most_rows if device.is_gpu else 128
     if snapshots is None:
@@ -194,6 +205,7 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
             f"The model and its pools are too large for the device: {device.name} has {max(spare, 0) / _GIB:.1f} GiB "
             f"of memory left beside the weights and the workspace, and {limits} needs {needed / _GIB:.1f} GiB. "
             f"Lower those options{', or raise gpu_memory_utilization' if device.is_gpu else ''}."
+            + _narrower(options, model, pages=True)
             + (f" Images take less with a lower max_pixels, and nothing with {_WITHOUT_TOWER}." if vision else "")
             + _held_by_others(options, device)
         )
@@ -242,7 +254,8 @@ def _bytes_beside_weights(options: Options, model: Decoder, device: Device, visi
         raise ValueError(
             f"The model is too large for the device: its weights need {weight_bytes / _GIB:.1f} GiB of its memory in "
             f"{model.dtype}, and {device.name} has {usable / _GIB:.1f} GiB to use. "
-            f"{', '.join(remedies)} or a larger device.{_held_by_others(options, device)}"
+            f"{', '.join(remedies)} or a larger device.{_narrower(options, model, pages=False)}"
+            + _held_by_others(options, device)
         )
     return usable - weight_bytes
 
@@ -263,6 +276,15 @@ def _warn_of_few_rows(limits: Limits) -> None:
     logger.warning(
         "Memory allows only %d sequences at once. More fit with %s.", limits.max_num_seqs, ", or ".join(remedies)
     )
+
+
+def _narrower(options: Options, model: Decoder, *, pages: bool) -> str:
+    """A sentence for an error, with the options that would still save memory, or nothing."""
+    remedies = [
+        *([] if _narrow_weights([model]) else ['quantization="int8" or "fp8"']),
+        *(['kv_cache_dtype="fp8"'] if pages and options.kv_cache_dtype == "auto" else []),
+    ]
+    return f" Less memory is needed with {', and with '.join(remedies)}." if remedies else ""
 
 
 def _held_by_others(options: Options, device: Device) -> str:
@@ -290,6 +312,17 @@ def workspace_bytes(config: DecoderConfig, tokens: int, rows: int, devices: int 
     mixer = max((mixer.floats_per_token(devices) for mixer in config.mixers), default=0)
     mlp = max((mlp.floats_per_token(config.hidden_size, devices) for mlp in config.mlps), default=0)
     return 4 * (tokens * (5 * config.hidden_size + mixer + mlp) + 8 * rows * config.vocab_size)
+
+
+def widening_bytes(modules: Sequence[nnx.Module | None], devices: int) -> int:
+    """On a GPU, the XLA back end writes out a narrow matrix, or one expert's, before it multiplies by it."""
+    by_xla = (param for param in _narrow_weights(modules) if param.backend == "xla")
+    return max((4 * math.prod(param.split.part_shape(param.shape, devices)[-2:]) for param in by_xla), default=0)
+
+
+def _narrow_weights(modules: Sequence[nnx.Module | None]) -> list[Parameter]:
+    params = (param for module in modules if module is not None for param in parameters(module).values())
+    return [param for param in params if isinstance(param.get_value(), NarrowWeight)]
 
 
 def pool_bytes(model: Decoder, sizes: PoolSizes, devices: int = 1, draft: DraftLayer | None = None) -> int:

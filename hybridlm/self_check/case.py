@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.narrow_matmul import NarrowMatrix
+from pallas_kernels.narrow_matmul.examples import random_like
+
 TOLERANCE = MappingProxyType({"bfloat16": 2**-5, "float32": 2**-13})
 """For `error`. Rounding makes a fraction of this, and a misplaced or missing term makes many times more."""
 
@@ -41,6 +44,9 @@ class Draws:
 
     def indices(self, stop: int, *shape: int) -> np.ndarray:
         return self._rng.integers(stop, size=shape, dtype=np.int32)
+
+    def narrow(self, shapes: NarrowMatrix) -> NarrowMatrix:
+        return random_like(shapes, self._rng)
 
 
 def integers(*values: int) -> np.ndarray:

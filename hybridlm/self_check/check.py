@@ -9,6 +9,7 @@ import jax
 
 from hybridlm.layers.vision import VisionTower
 from hybridlm.models.decoder import Decoder
+from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.scheduler import Limits
 from hybridlm.self_check import verdicts
 from hybridlm.self_check.case import TOLERANCE, Case, error
@@ -27,7 +28,14 @@ _REMEDY = 'To run without the Pallas kernels, set kernel_backend="xla" (--kernel
 
 
 def check_kernels(
-    model: Decoder, tower: VisionTower | None, limits: Limits, backend: Backend, *, devices: int, max_logprobs: int
+    model: Decoder,
+    tower: VisionTower | None,
+    limits: Limits,
+    backend: Backend,
+    *,
+    devices: int,
+    max_logprobs: int,
+    draft: DraftLayer | None = None,
 ) -> None:
     """Raises ValueError unless `backend` can be trusted with this model. Needs only the shapes of the weights.
 
@@ -51,6 +59,7 @@ def check_kernels(
         max_logprobs=max_logprobs,
         max_drafts=limits.max_drafts,
         kv_cache_dtype=limits.kv_cache_dtype,
+        draft=draft,
     )
     device = jax.local_devices()[0]
     description = verdicts.describe(device, backend, shapes)

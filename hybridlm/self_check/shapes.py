@@ -2,10 +2,13 @@
 
 from typing import NamedTuple, Self
 
-from hybridlm.layers.experts import Experts
+from hybridlm.layers.narrow_weight import NarrowWeight
 from hybridlm.layers.vision import VisionTower
+from hybridlm.layers.weight import Weight
+from hybridlm.loading.narrow_format import NarrowFormat
+from hybridlm.loading.weights import all_parameters
 from hybridlm.models.decoder import Decoder, MixerConfig
-from hybridlm.runner.definition import FlatModule
+from hybridlm.models.draft_layer import DraftLayer
 
 
 class Shapes(NamedTuple):
@@ -18,7 +21,9 @@ class Shapes(NamedTuple):
     ring_length: int
     max_drafts: int
     stacks: tuple[tuple[int, ...], ...]
-    """One device's part of the experts' matrices: [experts, outputs, inputs]."""
+    """One device's part of the experts' wide matrices: [experts, outputs, inputs]."""
+    narrow: tuple[tuple[NarrowFormat, tuple[int, ...]], ...]
+    """One device's part of each narrow matrix or stack that is multiplied. No kernel sees an order of inputs."""
     tower_heads: tuple[int, int] | None
     """Their number and their size."""
     vocab_size: int
@@ -36,15 +41,19 @@ class Shapes(NamedTuple):
         max_logprobs: int,
         max_drafts: int = 0,
         kv_cache_dtype: str = "auto",
+        draft: DraftLayer | None = None,
     ) -> Self:
         config = model.config
-        mlps = {layer.config.mlp: layer.mlp for layer in model.layers if layer.config.mlp}
-        experts = [FlatModule(mlp.experts) for mlp in mlps.values() if isinstance(mlp, Experts)]
-        stacks = {
-            split.part_shape(weight.shape, devices)
-            for module in experts
-            for weight, split in zip(module.weights, module.splits, strict=True)
-        }
+        stacks, narrow = set(), set()
+        for param in all_parameters(model, tower, draft).values():
+            weight = param.get_value()
+            if param is model.embed_tokens.weight and model.lm_head is not None:
+                continue  # it is only looked up
+            if isinstance(weight, NarrowWeight):
+                form = NarrowFormat.of(weight.values)._replace(order=False)
+                narrow.add((form, param.split.part_shape(weight.shape, devices)))
+            elif isinstance(weight, Weight) and len(weight.shape) == 3:
+                stacks.add(param.split.part_shape(weight.shape, devices))
         return cls(
             dtype=model.dtype.name,
             devices=devices,
@@ -53,6 +62,7 @@ class Shapes(NamedTuple):
             ring_length=ring_length,
             max_drafts=max_drafts,
             stacks=tuple(sorted(stacks)),
+            narrow=tuple(sorted(narrow, key=repr)),
             tower_heads=None if tower is None else (tower.config.heads, tower.config.width // tower.config.heads),
             vocab_size=config.vocab_size,
             num_ranked=min(max_logprobs + 1, config.vocab_size),

@@ -23,17 +23,20 @@ class Costs(NamedTuple):
     """One pass through the draft layer and the head."""
 
     @classmethod
-    def estimate(cls, parameters: int, draft_parameters: int, *, on_gpu: bool) -> Self:
+    def estimate(
+        cls, parameters: int, draft_parameters: int, *, on_gpu: bool, stored_shares: tuple[float, float] = (1, 1)
+    ) -> Self:
         """`draft_parameters` are those of the draft layer and the head.
 
         A step reads its weights once, whatever its tokens. Starting one costs about as much as reading `overhead`
         more. The CPU's figures come from `benchmarks.speculation`, and the GPU's are from an H100's roofline.
+        A GPU reads narrow weights faster, and takes as long for a token's arithmetic. `stored_shares` has, for each
+        count, the bytes that its weights take over those of wide ones.
         """
         overhead, tokens_per_read = (150e6, 128) if on_gpu else (2e6, 5)
-        step = parameters + overhead
-        return cls(
-            parameters / step / tokens_per_read, 0.1 + overhead / step / 2, (draft_parameters + overhead / 4) / step
-        )
+        share, draft_share = stored_shares if on_gpu else (1, 1)
+        step, draft = share * parameters + overhead, draft_share * draft_parameters + overhead / 4
+        return cls(parameters / step / tokens_per_read, 0.1 + overhead / step / 2, draft / step)
 
     def of_step(self, tokens: int) -> float:
         return 1 + self.per_token * (tokens - 1)

@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import re
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.gpu.models import SPARSE, model_folder, narrow_options
+from hybridlm.loading.formats import narrow_as_configured
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.weights import size_in_bytes
 from hybridlm.options import Options
 from hybridlm.runner import device
@@ -177,6 +183,55 @@ def test_a_model_that_nearly_fills_the_card_runs_more_sequences_for_fewer_snapsh
         workspace = max(workspace, TowerPrograms(vision, limits.max_model_len, on_gpu=True).workspace_bytes)
         held += size_in_bytes(vision.tower) + limits.embedding_rows * 2 * model.config.hidden_size
     assert held + workspace < options.gpu_memory_utilization * H100.total_bytes
+
+
+def narrow_shapes(name, backend="pallas"):
+    model, vision = released_shapes(name, "bfloat16")
+    narrow_while_loading(model, "fp8", 1, backend)
+    return model, vision
+
+
+def test_the_35b_in_block_fp8_runs_128_sequences_on_an_h100_at_its_full_length():
+    with model_folder(SPARSE, toy=False) as folder:
+        files = ModelFiles(folder, None, **narrow_options("block-fp8"))
+        model, vision = released_shapes(MOE, "bfloat16")
+        narrow_as_configured(files, model, vision.tower, None, 1, "pallas")
+    for total in (80 * 10**9, H100.total_bytes):
+        limits = fit_limits(Options(model="any"), model, Device("H100", True, total, int(0.93 * total)), vision)
+        assert (limits.max_num_seqs, limits.max_model_len, limits.room_to_compile) == (128, 262_144, True)
+
+
+def test_the_xla_back_end_keeps_room_to_widen_the_head_and_the_kernels_do_not():
+    options = Options(model="any", max_num_seqs=64, num_snapshot_slots=8, compile_in_background=False)
+    kernels, xla = (fit_limits(options, narrow_shapes("9B", backend)[0], H100) for backend in ("pallas", "xla"))
+    assert (kernels.kv_cache_tokens - xla.kv_cache_tokens) * 32 * 1024 == pytest.approx(4 * 248_320 * 4096, rel=1e-4)
+
+
+def test_a_narrow_head_needs_less_room_to_compile():
+    def reserve(model):
+        options = Options(model="any", max_num_seqs=64, num_snapshot_slots=8)
+        card = H100._replace(free_bytes=50 * GIB)
+        without, room = (fit_limits(replace(options, compile_in_background=on), model, card) for on in (False, True))
+        return (without.kv_cache_tokens - room.kv_cache_tokens) * 32 * 1024
+
+    assert reserve(shapes("9B")[0]) - reserve(narrow_shapes("9B")[0]) == pytest.approx(248_320 * 4092, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("narrow", "given", "gib", "remedies"),
+    [
+        (False, {}, 15, ['quantization="int8" or "fp8"']),
+        (False, {"kv_cache_tokens": 10**7}, 70, ['quantization="int8" or "fp8"', 'kv_cache_dtype="fp8"']),
+        (True, {"kv_cache_tokens": 10**7}, 70, ['kv_cache_dtype="fp8"']),
+        (True, {"kv_cache_tokens": 10**7, "kv_cache_dtype": "fp8"}, 70, []),
+        (True, {}, 7, []),
+    ],
+)
+def test_a_model_that_is_too_large_is_told_of_the_narrow_forms_that_would_help(narrow, given, gib, remedies):
+    model, _ = (narrow_shapes if narrow else shapes)("9B")
+    with pytest.raises(ValueError, match="too large") as refusal:
+        fit_limits(Options(model="any", **given), model, H100._replace(free_bytes=gib * GIB))
+    assert re.findall(r'quantization="int8" or "fp8"|kv_cache_dtype="fp8"', str(refusal.value)) == remedies
 
 
 @pytest.mark.parametrize(

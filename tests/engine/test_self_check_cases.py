@@ -1,6 +1,7 @@
 """The start-up check has a case for every kernel that an engine launches, and each case tells right from wrong."""
 
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import jax
@@ -8,6 +9,12 @@ import jax.numpy as jnp
 import pytest
 from jax.extend.core import subjaxprs
 
+from benchmarks.gpu.models import SPARSE, model_folder, narrow_options
+from hybridlm.loading.draft import find_draft_layer
+from hybridlm.loading.formats import narrow_as_configured
+from hybridlm.loading.model_files import ModelFiles
+from hybridlm.loading.narrow_format import NarrowFormat
+from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.models.decoder import Decoder
 from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
@@ -16,12 +23,15 @@ from hybridlm.runner.device import Device
 from hybridlm.runner.programs import Programs
 from hybridlm.runner.sizing import fit_limits
 from hybridlm.runner.tower_programs import TowerPrograms
-from hybridlm.self_check.case import TOLERANCE
+from hybridlm.self_check.case import TOLERANCE, Draws
 from hybridlm.self_check.cases import all_cases
 from hybridlm.self_check.check import measure
+from hybridlm.self_check.product_cases import product_cases
 from hybridlm.self_check.shapes import Shapes
-from pallas_kernels import triton
+from pallas_kernels import narrow_matmul, triton
 from pallas_kernels.grouped_matmul.pallas_matmul import choose_tiling
+from pallas_kernels.narrow_matmul import pallas_widen
+from pallas_kernels.narrow_matmul.examples import FORMS
 from tests.engine.support import decoder_shapes, released_shapes
 from tests.families import family_config
 from tests.grid import grid
@@ -30,6 +40,8 @@ KERNEL = "pallas" if jax.default_backend() == "gpu" else "interpret"
 MOE = "Qwen/Qwen3.5-35B-A3B"
 REPLAY = {"enable_linear_replayssm": True}
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
+MTP = {"speculative_config": {"method": "mtp"}}
+WIDE_DRAFT = MTP | {"hf_overrides": {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": ["mtp"]}}}
 KINDS = [
     kind
     for kinds in (definition.StepStage, definition.RunStage, definition.PoolMove, definition.TowerStage)
@@ -104,6 +116,69 @@ def test_the_grouped_product_is_checked_with_every_tiling_that_a_step_can_choose
     with jax.disable_jit():  # so that no cache keeps the stand-in
         jax.eval_shape(lambda inputs: case.run(*inputs, backend=KERNEL), case.inputs)
     assert tilings == {choose_tiling(rows, *stack, "bfloat16") for rows in (*range(1, 70), *range(70, 9000, 90))}
+
+
+@pytest.mark.parametrize(
+    ("weights", "devices", "extra"),
+    grid([("int4", 2, {})], [("int8", 1, MTP), ("nvfp4", 4, MTP), (None, 1, WIDE_DRAFT)]),
+)
+def test_every_product_of_a_narrow_engine_is_checked_in_its_format_and_tiling(weights, devices, extra):
+    if devices > jax.local_device_count():
+        pytest.skip("needs more GPUs")
+
+    def products(function, *arguments):
+        """With the shapes of their blocks, and the dtypes and row lengths of the weights' arrays."""
+        return {
+            (
+                launch.params["name"],
+                tuple((var.aval.dtype, var.aval.shape[-1]) for var in launch.invars if var.aval.ndim > 1),
+                frozenset(dot_shapes(launch.params["jaxpr"])),
+            )
+            for launch in launches(jax.make_jaxpr(function)(*arguments).jaxpr)
+            if launch.params["name"].endswith("matmul")
+        }
+
+    with model_folder(SPARSE, toy=False, layers=4) as folder:
+        options = Options(model=folder, tensor_parallel_size=devices, **narrow_options(weights) | extra)
+        files = ModelFiles(folder, None, hf_overrides=options.hf_overrides)
+        model = Decoder(files.config, "bfloat16")
+        draft = find_draft_layer(files, model) if options.speculation else None
+        narrow_as_configured(files, model, None, draft, devices, KERNEL)
+    for module in filter(None, (model, draft) if options.quantization else ()):
+        narrow_while_loading(module, options.quantization, devices, KERNEL)
+    limits = fit_limits(options, model, Device("a card", True, 2**37, 2**37), None, draft)
+    programs = Programs(model, DeviceGroup(jax.local_devices()[:devices]), limits, KERNEL, 20, None, draft)
+    launched = set()
+    for program in [("decode", 1), ("prefill", 384), *([("sample", 256), ("draft", 16)] if draft else [])]:
+        function, arguments, _ = programs.define(definition.ProgramId(*program))
+        launched |= products(function, *arguments)
+
+    shapes = Shapes.of(model, None, ring_length=0, devices=devices, max_logprobs=20, draft=draft)
+    cases = product_cases(shapes, Draws(shapes.dtype))
+    checked = set().union(*(products(partial(case.run, backend=KERNEL), *case.inputs) for case in cases))
+    assert {"narrow_grouped_matmul"} <= {name for name, *_ in launched} == {name for name, *_ in checked}
+    assert launched <= checked
+
+
+def dot_shapes(jaxpr):
+    own = [tuple(var.aval.shape for var in each.invars) for each in jaxpr.eqns if each.primitive.name == "dot_general"]
+    return own + [shapes for inner in subjaxprs(jaxpr) for shapes in dot_shapes(inner)]
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), grid([("nvfp4", "bfloat16")], [(form, dtype) for form in FORMS for dtype in TOLERANCE])
+)
+def test_the_narrow_cases_pass_and_notice_a_misplaced_scale(unoptimized, monkeypatch, form, dtype):
+    narrow = tuple((NarrowFormat.of(FORMS[form](shape)), shape) for shape in [(24, 32), (2, 24, 32)])
+    cases = list(product_cases(tiny_shapes("llama", dtype, 0)._replace(narrow=narrow), Draws(dtype)))
+    assert len(cases) == 2 and max(measure(cases, KERNEL)) <= TOLERANCE[dtype] / 3
+
+    monkeypatch.setattr(pallas_widen, "as_operand", lambda matrix: replace(matrix, scales=matrix.scales[..., ::-1, :]))
+    narrow_matmul.grouped_matmul.clear_cache()
+    try:
+        assert min(measure(cases, KERNEL)) > TOLERANCE[dtype]
+    finally:
+        narrow_matmul.grouped_matmul.clear_cache()
 
 
 def tiny_shapes(family, dtype, ring_length):

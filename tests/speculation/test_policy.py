@@ -5,12 +5,15 @@ import random
 import numpy as np
 import pytest
 
+from hybridlm.loading.narrowing import narrow_while_loading
+from hybridlm.loading.weights import stored_share
 from hybridlm.scheduler import Plan, Seat, Sequence
 from hybridlm.scheduler.plan import FROM_DRAFT_LAYER
 from hybridlm.speculation.config import SpeculativeConfig
 from hybridlm.speculation.drafter import Drafter
 from hybridlm.speculation.policy import Costs, Sizes, choose_lengths
 from hybridlm.speculation.sources import Proposal
+from tests.engine.support import released_shapes
 
 GPU = Costs.estimate(4_200_000_000, 750_000_000, on_gpu=True), Sizes([5, 40, 160, 256], 256)
 CPU = Costs.estimate(750_000_000, 275_000_000, on_gpu=False), Sizes([5, 10, 20, 32], 32)
@@ -33,6 +36,17 @@ def drafter_for(machine, method):
 def test_drafts_get_shorter_as_the_batch_grows():
     means = [np.mean(lengths(GPU, [0.85] * rows)) for rows in (1, 32, 128, 250)]
     assert means == sorted(means, reverse=True) and (means[0], means[-1]) == (4, 0) and 0 < means[2] < 4
+
+
+def test_drafts_cost_a_gpu_more_beside_weights_that_it_reads_faster():
+    model, _ = released_shapes("0.8B", "bfloat16")
+    assert stored_share(model, None) == 1
+    narrow_while_loading(model, "int8", 1, "pallas")
+    assert stored_share(model) == pytest.approx(0.5, abs=0.005)
+
+    narrow = Costs.estimate(4_200_000_000, 750_000_000, on_gpu=True, stored_shares=(0.25, 1)), GPU[1]
+    assert narrow[0].per_token > 3 * GPU[0].per_token and narrow[0].draft > 3 * GPU[0].draft
+    assert sum(lengths(narrow, [0.7] * 32)) < sum(lengths(GPU, [0.7] * 32))
 
 
 @pytest.mark.parametrize("machine", [GPU, CPU])
