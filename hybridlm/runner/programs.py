@@ -25,8 +25,13 @@ from pallas_kernels import Backend
 
 # XLA starts to compute values twice once a program's arguments pass 80% of a GPU's memory, as weights and pools do by
 # design. The workspace has been planned already. XLA would also join the products of one input, by concatenating their
-# weights in every step.
-COMPILER_OPTIONS = MappingProxyType({"xla_disable_hlo_passes": "rematerialization,dot-merger"})
+# weights in every step. A CPU gets fresh pages for the temporaries of each run, so fewer of them are faster too.
+COMPILER_OPTIONS = MappingProxyType(
+    {
+        "xla_disable_hlo_passes": "rematerialization,dot-merger",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
+)
 
 type HeadWeights = dict[int, jax.Array]
 """By their index among all weights."""

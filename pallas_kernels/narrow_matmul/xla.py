@@ -21,6 +21,8 @@ _BAND_ENTRIES = 1 << 18
 _LARGE_BAND_ENTRIES = 1 << 22
 _FEW_ROWS = 96
 """Up to here the weights go on the left, because a CPU's product repacks its right operand."""
+_LARGEST_IN_TWO_BYTES = 127 * 256 + 127
+"""Both bytes are signed."""
 
 type _Product = Callable[[jax.Array], jax.Array]
 """[T, I] -> float32 [T, O]."""
@@ -63,19 +65,20 @@ def _is_plain_int8(matrix: NarrowMatrix) -> bool:
 
 
 def _in_integers(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
-    """Each row of x becomes two of int8: its rounding, and the rounding of what that leaves.
+    """Each row of x is rounded to 16 bits, and its high and its low bytes are multiplied as two rows of int8.
 
-    An entry is then off by at most 1/64,516 of its row's largest. One row of int8 would lose the small entries beside
-    a model's few huge ones, and even two are multiplied faster than one of float32.
+    An entry is then off by at most 1/65,000 of its row's largest. With 8 bits, a model's few huge activations would
+    swamp the others, and even two rows of int8 take a CPU less time than one of float32.
     """
     x = x.astype(jnp.float32)
-    unit = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
-    scaled = x / unit
-    coarse = jnp.round(scaled)
-    both = jnp.concatenate([coarse, jnp.round((scaled - coarse) * 254)]).astype(jnp.int8)
-    high, low = jnp.split(jnp.einsum("ti,oi->to", both, matrix.codes, preferred_element_type=jnp.int32), 2)
+    unit = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True) / _LARGEST_IN_TWO_BYTES, np.finfo(np.float32).tiny)
+    # Adding this leaves the nearest integer in a float32's low bits, which is faster than rounding and converting.
+    whole = lax.bitcast_convert_type(x * (1 / unit) + 1.5 * 2**23, jnp.int32)
+    is_high = np.arange(2, dtype=np.int32)[:, None, None]
+    both = ((whole + 128 * is_high) >> (8 * is_high)).astype(jnp.int8).reshape(2 * len(x), -1)
+    low, high = jnp.split(jnp.einsum("ti,oi->to", both, matrix.codes, preferred_element_type=jnp.int32), 2)
     unit += (x * 0).sum(axis=1, keepdims=True)  # integers have no NaN, and a maximum may drop it
-    return (high.astype(jnp.float32) + low.astype(jnp.float32) / 254) * unit * matrix.factors().T
+    return (high.astype(jnp.float32) * 256 + low.astype(jnp.float32)) * unit * matrix.factors().T
 
 
 def _widened(matrix: NarrowMatrix, dtype: DTypeLike) -> _Product:

@@ -80,17 +80,19 @@ def decode(
         out, pool = carry
         both = at(q_and_k, row).repeat(group, axis=0)
         query, key = both[:, 0], both[:, 1]
-        state = at(pool, at(read_slots, row)) * jnp.exp(at(log_gate, row))[:, None, None]
-        weight, value = at(beta, row)[:, None], at(values, row)
+        # Two passes over a state, not more: the gate is applied to what is recalled and to what is written, and the
+        # slice keeps its leading axis, or XLA would make it once for each of those.
+        state = lax.dynamic_slice_in_dim(pool, at(read_slots, row), 1, allow_negative_indices=False)
+        gate, weight, value = jnp.exp(at(log_gate, row))[:, None, None], at(beta, row)[:, None], at(values, row)
         if rule.corrects:
-            recalled = einsum("hik,hkv->hiv", both, state)
+            recalled = gate * einsum("hik,hkv->hiv", both, state.reshape(pool.shape[1:]))
             update = weight * (value - recalled[:, 1])
             result = recalled[:, 0] + (query * key).sum(axis=1, keepdims=True) * update
-            state = state + key[:, :, None] * update[:, None, :]
+            state = gate * state + key[:, :, None] * update[:, None, :]
         else:
             # The write would not wait for a product with the old state, and XLA would then copy the whole pool.
-            state = row_major(state + key[:, :, None] * (weight * value)[:, None, :])
-            result = einsum("hik,hkv->hiv", both[:, :1], state)[:, 0]
+            state = row_major(gate * state + key[:, :, None] * (weight * value)[:, None, :])
+            result = einsum("hik,hkv->hiv", both[:, :1], state[0])[:, 0]
         return put(out, row, result), put(pool, at(write_slots, row), state)
 
     out, pool = lax.fori_loop(0, jnp.sum(write_slots >= 0), step, (jnp.zeros_like(values), pool))

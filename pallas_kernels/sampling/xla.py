@@ -27,9 +27,14 @@ _WHOLE = float(2**31)
 def draw(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
     settings = jax.tree.map(lambda column: column[:, None], settings)
     is_edited = (settings.adjusted | settings.constrained).any()
-    scores = lax.cond(is_edited, lambda: _edit(logits, settings, tables), lambda: logits)
     is_random = (settings.temperature > 0).any()
-    return lax.cond(is_random, lambda: _draw(scores, settings), lambda: jnp.argmax(scores, axis=1).astype(jnp.int32))
+
+    def in_general() -> jax.Array:
+        scores = lax.cond(is_edited, lambda: _edit(logits, settings, tables), lambda: logits)
+        return lax.cond(is_random, lambda: _draw(scores, settings), lambda: _argmax(scores))
+
+    # Plain greedy rows go first, because a branch that returns the logits as they are copies them.
+    return lax.cond(is_edited | is_random, in_general, lambda: _argmax(logits))
 
 
 def rank(logits: jax.Array, tokens: jax.Array, counts: jax.Array, num_ranked: int) -> Ranking:
@@ -43,6 +48,18 @@ def rank(logits: jax.Array, tokens: jax.Array, counts: jax.Array, num_ranked: in
             lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
         ),
     )
+
+
+def _argmax(scores: jax.Array) -> jax.Array:
+    """First the block and then the token, as a CPU has vector code for a maximum but none for its place."""
+    blocks = _in_blocks(scores)
+    best = jnp.argmax(blocks.max(axis=2), axis=1)
+    return (best * BLOCK + jnp.argmax(blocks[jnp.arange(len(scores)), best], axis=1)).astype(jnp.int32)
+
+
+def _in_blocks(scores: jax.Array) -> jax.Array:
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % BLOCK)), constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, BLOCK)
 
 
 def _edit(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
@@ -131,7 +148,7 @@ def _best(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     if vocab_size <= count * BLOCK:
         best, tokens = lax.top_k(scores, count)
         return best, tokens
-    blocks = jnp.pad(scores, ((0, 0), (0, -vocab_size % BLOCK)), constant_values=-jnp.inf).reshape(rows, -1, BLOCK)
+    blocks = _in_blocks(scores)
     chosen = jnp.sort(lax.top_k(from_order(to_order(blocks).max(axis=2)), count)[1], axis=1)
     best, places = lax.top_k(blocks[jnp.arange(rows)[:, None], chosen].reshape(rows, -1), count)
     tokens = jnp.take_along_axis(chosen, places // BLOCK, axis=1) * BLOCK + places % BLOCK
