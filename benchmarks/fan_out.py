@@ -1,7 +1,7 @@
 """Times many questions on a few listings: with sharing, without, and in other engines on the same weights.
 
 The prompts are random token ids and carry no markers. Without sharing, each has a cache salt of its own. Against
-llama.cpp's library, it also times a cold prefill and decode at batch 1.
+llama.cpp's library, it adds an engine with int8 weights, and also times a cold prefill and decode at batch 1.
 """
 
 import shutil
@@ -27,7 +27,10 @@ from hybridlm import LLM
 from hybridlm.loading.model_files import ModelFiles
 from serving.cli.demo import measure_cold
 
-SHARED, APART = "with sharing", "without sharing"
+SHARED, APART, INT8 = "with sharing", "without sharing", "with sharing, int8"
+_RIVALS = ((SHARED, FLOAT32), (INT8, Q8_0))
+_INT8_TOLERANCE = 1.0
+"""As for Q8_0."""
 
 type Figures = dict[str, dict[str, Any]]
 """By contender."""
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ]
     prefilled: dict[str, int] = {}
 
-    def ours(name: str, groups: list[Group], new_tokens: int) -> list[Answer]:
+    def ours(llm: LLM, name: str, groups: list[Group], new_tokens: int) -> list[Answer]:
         tokens = [listing + question for listing, questions in groups for question in questions]
         prompts = [
             {"prompt_token_ids": ids, "cache_salt": str(index) if name == APART else None}
@@ -52,13 +55,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         return common.answers_of(results)
 
     with ExitStack() as stack:
-        llm, peers = _open(arguments, stack)
-        contenders: dict[str, Contender] = {name: partial(ours, name) for name in (SHARED, APART)}
+        engines, peers = _open(arguments, stack)
+        contenders: dict[str, Contender] = {name: partial(ours, llm, name) for name, llm in engines.items()}
         contenders |= {name: run for peer in peers for name, run in peer.contenders.items()}
         slow = {APART, *(name for peer in peers for name in peer.slow)}
         repeats = {name: arguments.slow_repeats if name in slow else arguments.repeats for name in contenders}
         rounded = {name: tolerance for peer in peers for name, tolerance in peer.rounded.items()}
-        referee = Referee(llm, common.tolerance(arguments), rounded)
+        referee = Referee(engines[SHARED], common.tolerance(arguments), rounded | {INT8: _INT8_TOLERANCE})
         figures: Figures = {
             name: {
                 "prefill_tokens": prefilled.get(name),
@@ -70,9 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         _print_fan_out(figures, arguments)
         if arguments.llama_peer:
-            rates = _one_sequence(referee, {name: contenders[name] for name in (SHARED, FLOAT32, Q8_0)}, arguments)
-            _print_rates(rates, arguments)
+            rates = _one_sequence(referee, {name: contenders[name] for pair in _RIVALS for name in pair}, arguments)
             figures = {name: figure | rates.get(name, {}) for name, figure in figures.items()}
+            _print_rivals(figures, arguments)
     common.write_report(arguments, figures, {name: value for peer in peers for name, value in peer.versions.items()})
 
 
@@ -107,10 +110,10 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
-    """The peers open first, so that a missing one is reported before our programs compile."""
+def _open(arguments: Namespace, stack: ExitStack) -> tuple[dict[str, LLM], list[Peer]]:
+    """Engines by contender. The peers open first, so that a missing one is reported before our programs compile."""
     if not (arguments.transformers or arguments.llama_peer or arguments.llama_server):
-        return common.open_engine(arguments), []
+        return dict.fromkeys((SHARED, APART), common.open_engine(arguments)), []
     options = common.timed_options(arguments)
     if arguments.model in SHAPES:
         options["model"] = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -129,7 +132,10 @@ def _open(arguments: Namespace, stack: ExitStack) -> tuple[LLM, list[Peer]]:
     if arguments.llama_server:
         longest = arguments.listing_tokens + own_tokens
         peers.append(stack.enter_context(open_llama_cpp(arguments.llama_server, folder, longest)))
-    return LLM(**options), peers
+    engines = dict.fromkeys((SHARED, APART), LLM(**options))
+    if arguments.llama_peer:
+        engines[INT8] = LLM(**options | {"quantization": "int8"})
+    return engines, peers
 
 
 def _one_sequence(referee: Referee, contenders: dict[str, Contender], arguments: Namespace) -> Figures:
@@ -162,15 +168,18 @@ def _print_fan_out(figures: Figures, arguments: Namespace) -> None:
         )
 
 
-def _print_rates(rates: Figures, arguments: Namespace) -> None:
-    prefill = f"cold prefill of {arguments.prompt_tokens}"
-    print(f"\n{'tokens a second':<34}{prefill:>22}{'ours over it':>14}{'decode at batch 1':>20}{'ours over it':>14}")
-    for name, rate in rates.items():
-        cells = (
-            f"{rate[kind]:>{width}.1f}{rates[SHARED][kind] / rate[kind]:>13.2f}x"
-            for kind, width in (("prefill_tokens_per_second", 22), ("decode_tokens_per_second", 20))
-        )
-        print(f"{'hybridlm' if name == SHARED else name:<34}{''.join(cells)}")
+def _print_rivals(figures: Figures, arguments: Namespace) -> None:
+    prefill = f"cold prefill of {arguments.prompt_tokens}, tokens/s"
+    print(f"\n{'':<34}{'fan-out, s':>12}{prefill:>32}{'decode at batch 1, tokens/s':>30}")
+    for pair in _RIVALS:
+        ours, theirs = rows = [
+            [figures[name][kind] for kind in ("seconds", "prefill_tokens_per_second", "decode_tokens_per_second")]
+            for name in pair
+        ]
+        for name, row in zip(pair, rows, strict=True):
+            print(f"{name:<34}{row[0]:>12.2f}{row[1]:>32.1f}{row[2]:>30.1f}")
+        ratios = theirs[0] / ours[0], ours[1] / theirs[1], ours[2] / theirs[2]
+        print(f"{'  our speed over theirs':<34}{ratios[0]:>11.2f}x{ratios[1]:>31.2f}x{ratios[2]:>29.2f}x")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.fan_out import APART, SHARED
+from benchmarks.fan_out import APART, INT8, SHARED
+
+_OURS = (SHARED, APART, INT8)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     figure = Figure(figsize=(8, 1.1 + 0.35 * len(names)), layout="constrained")
     axes = figure.subplots()
     axes.barh(
-        [f"hybridlm, {name}" if name in (SHARED, APART) else name for name in names],
+        [f"hybridlm, {name}" if name in _OURS else name for name in names],
         [times[name] for name in names],
-        color=["#1f6feb" if name in (SHARED, APART) else "#9aa4af" for name in names],
+        color=["#1f6feb" if name in _OURS else "#9aa4af" for name in names],
     )
     for row, name in enumerate(names):
         fastest, slowest = min(runs[name]), max(runs[name])

@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.set_defaults(repeats=7)
     arguments = parser.parse_args(argv)
     llm, model = open_dense(arguments)
+    if llm.stats().weight_bytes < size_in_bytes(model):
+        parser.error("The peaks are those of wide weights, and this model's are narrow.")
     prompt = common.random_tokens(arguments.prompt_tokens)
     common.check_decode(llm, prompt[:-3], arguments)
 

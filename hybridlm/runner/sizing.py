@@ -45,6 +45,8 @@ _SNAPSHOT_SHARE = 0.4
 """Of the rest, what snapshots get. Pages get the remainder."""
 _FEW_GPU_ROWS = 32
 """A GPU's decode step costs little more for this many rows than for one, so fewer waste the card."""
+_FEW_CPU_ROWS = 16
+"""Below this, reading the weights is most of a CPU's decode step, and its products pad their rows up to this anyway."""
 _FEWEST_SNAPSHOTS = 4
 """What stays when snapshots give way to running sequences."""
 _PAGES_KEPT = 0.85
@@ -143,7 +145,7 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
     given_embeddings = min(pages or options.max_model_len or 0, most_embeddings)
     given += given_embeddings * embedding_bytes
 
-    budget = spare - given
+    budget = free = spare - given
     if not device.is_gpu:
         usual = _CPU_POOL_BYTES // devices
         budget = min(budget, max(usual - given, usual // 2))
@@ -151,7 +153,10 @@ def _fit(options: Options, model: Decoder, device: Device, vision: Vision | None
         rows = _clamp(int(budget * _RUNNING_SHARE) // row_bytes, 1, most_rows)
         if device.is_gpu and rows < _MANY_GPU_ROWS <= min(most_rows, int(budget * _MOST_RUNNING_SHARE) // row_bytes):
             rows = _MANY_GPU_ROWS
+        # A CPU's usual pools leave memory unused. More rows come from that, so that the cache keeps its size.
+        more = _clamp(int((free - budget) * _RUNNING_SHARE) // row_bytes, 0, min(_FEW_CPU_ROWS, most_rows) - rows)
         budget -= rows * row_bytes
+        rows += more
     most_prefixes = 16 * most_rows if device.is_gpu else 128
     if snapshots is None:
         share = budget if pages else int(budget * _SNAPSHOT_SHARE)

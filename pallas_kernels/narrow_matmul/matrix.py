@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels import e4m3
+
 type Number = Literal["int8", "fp8", "int4", "fp4"]
 """Two's complement integers, E4M3 and E2M1."""
 
@@ -133,6 +135,4 @@ def _codes_per_byte(number: Number) -> int:
 def _e4m3(codes: Any) -> Any:
     if isinstance(codes, np.ndarray):
         return np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32).take(codes)
-    # Sign, exponent and fraction move to their places in a float16, which a CPU widens far faster than E4M3.
-    bits = (codes.astype(np.int8).astype(np.int16) << 7) & ~0x4000
-    return jnp.where(codes & 0x7F == 0x7F, np.nan, jax.lax.bitcast_convert_type(bits, np.float16).astype("f") * 256)
+    return e4m3.widen(codes)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from fnmatch import fnmatch
 
 import jax
@@ -207,14 +208,21 @@ def test_a_bad_option_is_named(tiny_model, options, message):
         load(tiny_model, **options)
 
 
-def test_cpu_pools_take_one_gib_or_what_the_longest_request_needs():
+def test_usual_cpu_pools_take_one_gib_or_what_the_longest_request_needs():
     model = Decoder(qwen3_5.decoder_config(released_config("0.8B")), "float32")
     cpu = Device("cpu", False, 64 * GIB, 64 * GIB)
     limits = fit_limits(Options(model="any"), model, cpu)
-    assert 0.9 * GIB < pool_bytes(model, pool_sizes(limits)) <= GIB
+    assert 0.9 * GIB < pool_bytes(model, pool_sizes(replace(limits, max_num_seqs=12))) <= GIB
     assert limits.max_model_len == limits.kv_cache_tokens > 8192
     longest = fit_limits(Options(model="any", max_model_len=200_000), model, cpu)
     assert 200_000 <= longest.kv_cache_tokens < 210_000
+
+
+@pytest.mark.parametrize(("free_gib", "rows"), [(64, 16), (4.3, 14)])
+def test_a_cpu_runs_16_sequences_if_memory_allows_and_its_cache_gives_up_nothing(free_gib, rows):
+    model = Decoder(qwen3_5.decoder_config(released_config("0.8B")), "float32")
+    limits = fit_limits(Options(model="any"), model, Device("cpu", False, 64 * GIB, int(free_gib * GIB)))
+    assert (limits.max_num_seqs, limits.num_snapshot_slots, limits.kv_cache_tokens) == (rows, 10, 13_438)
 
 
 @pytest.mark.parametrize("given", [{"max_num_seqs": 64}, {"num_snapshot_slots": 100}, {"max_model_len": 100_000}])
