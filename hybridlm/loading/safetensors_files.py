@@ -44,7 +44,7 @@ class SafetensorsFiles:
         if EACH_EXPERT not in source.name:
             return self._reading(source, shape, module_kind(name))
         # The config's rules are slow to apply to every expert, and seldom tell one from another.
-        usual = self._files.quantization and self._files.quantization.scheme_of(first)
+        usual = self._files.quantization.scheme_of(first) if self._files.quantization else None
         experts = (source._replace(name=source.name.replace(EACH_EXPERT, str(index))) for index in range(shape[0]))
         return _stacked([self._reading(expert, shape[1:], "Linear", usual) for expert in experts], shape)
 

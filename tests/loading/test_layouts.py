@@ -16,6 +16,8 @@ from hybridlm.layers.weight import Parameter, Weight
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.loading.narrowing import steers
 from hybridlm.loading.weights import all_parameters
+from tests.engine.support import LIMITS, generate, greedy
+from tests.engine.test_parallel import assert_same
 from tests.families import WITH_DRAFT_LAYER, family_config, family_tensors, write_vision_moe
 from tests.families.weights import qwen_draft
 from tests.loading.checkpoints import (
@@ -28,7 +30,9 @@ from tests.loading.checkpoints import (
     quantized,
     write_quantized,
 )
+from tests.photos import image_prompt, recorded_image_prompts
 from tests.tiny_model import write_model
+from tests.vision_model import VOCAB_SIZE
 
 DEVICES = min(2, jax.local_device_count())
 MLP = "model.layers.1.mlp."
@@ -62,17 +66,31 @@ def test_a_layout_stays_narrow_and_means_its_wide_twin(tmp_path, family, layout)
     assert_same_values(modules, loaded(wide, draft=draft))
 
 
-def test_fused_experts_and_a_tower_stay_narrow(tmp_path):
+def write_with_tower(tmp_path, layout):
     folder = write_vision_moe(tmp_path / "wide")
     tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     assert any(name.endswith("experts.gate_up_proj") for name in tensors)
-    config = ModelFiles(folder, None).settings
-    narrow, wide = write_quantized(tmp_path, config, tensors, "fp8_block")
+    narrow, wide = write_quantized(tmp_path, ModelFiles(folder, None).settings, tensors, layout)
     shutil.copy(folder / "preprocessor_config.json", narrow)
+    return narrow, wide
+
+
+def test_fused_experts_and_a_tower_stay_narrow(tmp_path):
+    narrow, wide = write_with_tower(tmp_path, "fp8_block")
     modules = loaded(narrow)
     assert modules[1] is not None
     assert_every_matrix_is_narrow(modules)
     assert_same_values(modules, loaded(wide))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unoptimized")
+def test_a_narrow_tower_sees_what_its_wide_twin_does(tmp_path):
+    options = LIMITS | {"dtype": "float32", "max_logprobs": VOCAB_SIZE, "tensor_parallel_size": DEVICES}
+    narrow, wide = write_with_tower(tmp_path, "compressed_int4")
+    shutil.copytree(wide, narrow, ignore=shutil.ignore_patterns("config.json", "model*"), dirs_exist_ok=True)
+    prompts, params = [image_prompt(*recorded_image_prompts()["several"])], greedy(1, logprobs=VOCAB_SIZE)
+    assert_same(*(generate(LLM(folder, enforce_eager=True, **options), prompts, params) for folder in (narrow, wide)))
 
 
 def write_with_one_other(tmp_path, settings, encode, name, other):

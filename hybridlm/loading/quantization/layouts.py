@@ -61,7 +61,8 @@ def find_narrow(tensors: StoredTensors, name: str, shape: tuple[int, ...], schem
 
 
 def _read(name: str, form: NarrowFormat, parts: _Parts, read_order: Callable[[], np.ndarray | None]) -> NarrowMatrix:
-    codes, scales, zero_points, row_scales = (read and read() for read in parts)
+    codes, scales = parts.codes(), parts.scales()
+    zero_points, row_scales = (read() if read else None for read in (parts.zero_points, parts.row_scales))
     if zero_points is not None and not form.zero_points:
         if zero_points.any():
             raise ValueError(f"The config calls {name} symmetric, but its zero points are not in the middle.")
