@@ -67,7 +67,7 @@ def _is_plain_int8(matrix: NarrowMatrix) -> bool:
 def _in_integers(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
     """Each row of x is rounded to 16 bits, and its high and its low bytes are multiplied as two rows of int8.
 
-    An entry is then off by at most 1/65,000 of its row's largest. With 8 bits, a model's few huge activations would
+    An entry is then off by at most 1/64,000 of its row's largest. With 8 bits, a model's few huge activations would
     swamp the others, and even two rows of int8 take a CPU less time than one of float32.
     """
     x = x.astype(jnp.float32)
