@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
+from benchmarks import quality
 from hybridlm import LLM, SamplingParams
 from tests.engine.support import keep_only_the_largest_buckets
 from tests.license_questions import MODEL, NEW_TOKENS, conversations
@@ -59,3 +60,10 @@ def test_many_questions_on_one_document(process):
 
     ours = [entry[token].logprob for entry, token in zip(results[0].prompt_logprobs[1:], prompts[0][1:], strict=True)]
     np.testing.assert_allclose(ours, RECORDED["0.prompt_logprobs"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_int8_with_fp8_keys_and_values_costs_little_and_saves_much(process):
+    figures = process.submit(quality.main, ["--settings", "int8+fp8-kv"]).result()
+    assert 0 < figures["int8+fp8-kv"]["rise"] < 0.04
+    assert 0.25 < figures["int8+fp8-kv"]["share_of_bytes"] < 0.29
