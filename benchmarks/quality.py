@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, float]]:
     parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--quantized", nargs="+", default=[], metavar="MODEL", help="quantized copies of the model")
     parser.add_argument("--text", help="a UTF-8 file to score in place of the Python Language Reference")
-    parser.add_argument("--windows", type=int, default=8, help="pieces of the text, each scored without the others")
+    parser.add_argument("--windows", type=int, default=4, help="pieces of the text, each scored without the others")
     parser.add_argument("--window-tokens", type=int, default=512)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args(argv)
