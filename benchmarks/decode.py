@@ -12,7 +12,7 @@ from hybridlm.options import Options
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 12])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     add_common_flags(parser)
     arguments = parser.parse_args(argv)
     cycle = getattr(arguments, "linear_replayssm_cache_len", Options.linear_replayssm_cache_len)
