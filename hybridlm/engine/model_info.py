@@ -32,6 +32,7 @@ class ModelInfo:
     architectures: tuple[str, ...] = ()
     name: str = ""
     """As it was given."""
+    kv_cache_dtype: str = "auto"
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:

@@ -73,6 +73,7 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
         sampling_defaults=defaults,
         max_num_seqs=limits.max_num_seqs,
         dtype=model.dtype.name,
+        kv_cache_dtype=options.kv_cache_dtype,
         folder=files.folder,
         model_type=files.model_type,
         architectures=tuple(files.architectures),

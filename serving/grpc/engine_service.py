@@ -77,6 +77,7 @@ class EngineService(EngineServicer):
             served_model_name=self._name,
             model_type=model.model_type,
             dtype=model.dtype,
+            kv_cache_dtype=model.kv_cache_dtype,
             vocab_size=model.vocab_size,
             max_model_len=model.max_model_len,
             max_num_seqs=model.max_num_seqs,

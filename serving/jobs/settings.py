@@ -11,7 +11,7 @@ from hybridlm.engine import Options
 # These decide the answers. Sizes and other options may change between runs, as after running out of memory.
 _DECIDING = (
     *("revision", "seed", "dtype", "mm_processor_kwargs", "enable_mamba_checkpoint", "mamba_checkpoint_token"),
-    *("generation_config", "kv_cache_dtype"),
+    *("generation_config", "quantization", "kv_cache_dtype"),
 )
 
 

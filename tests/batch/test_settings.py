@@ -217,6 +217,8 @@ def test_a_job_of_version_2_resumes_with_its_own_settings_only(job):
     seed, generation_config, overrides = VERSION_2_FLAGS
     job.assert_refused("generation_config", seed, overrides)
     job.assert_refused("hf_overrides", seed, generation_config)
+    job.assert_refused("kv_cache_dtype", *VERSION_2_FLAGS, "--kv-cache-dtype=fp8")
+    job.assert_refused("quantization", *VERSION_2_FLAGS, "--quantization=int8")
     assert job.run(*VERSION_2_FLAGS) == 0
     assert job.output.read_bytes().startswith(kept) and len(job.bodies()) == 5
 

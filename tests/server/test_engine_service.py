@@ -263,6 +263,7 @@ def test_model_information_health_and_reflection(server):
     info = server.client.model_info()
     assert (info.served_model_name, info.max_model_len, info.checkpoint_marker) == ("shop", 4096, MARKER)
     assert (info.has_tokenizer, info.vocab_size, list(info.eos_token_ids)) == (True, 1536, [1506, 1508])
+    assert info.kv_cache_dtype == "auto"
     database = ProtoReflectionDescriptorDatabase(server.channel)
     for name in ("hybridlm.v1.Engine", "vllm.grpc.engine.VllmEngine"):
         assert name in database.get_services()
