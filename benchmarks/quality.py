@@ -70,7 +70,7 @@ def measure(text: str, arguments: Namespace, options: dict[str, Any]) -> Measure
     length, needed = arguments.window_tokens, arguments.windows * arguments.window_tokens
     limits = {"max_model_len": length + 1, "max_num_batched_tokens": length, "kv_cache_tokens": 2 * length}
     llm = LLM(**options, **limits, dtype="float32", max_num_seqs=1, enable_prefix_caching=False, enforce_eager=True)
-    tokens = llm.get_tokenizer().encode(text, add_special_tokens=False)
+    tokens = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)
     if len(tokens) < needed:
         raise SystemExit(f"The text has {len(tokens)} tokens, and the windows need {needed}.")
     prompts = [{"prompt_token_ids": tokens[start : start + length]} for start in range(0, needed, length)]
