@@ -102,6 +102,10 @@ LAYOUTS = {
         {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 32},
         partial(fp8, block=(32, 32), stored=lambda scales: scales[..., None, :, None]),
     ),
+    "modelopt_one_block": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 4096},
+        partial(fp8, stored=lambda scales: scales[..., 0, 0].copy()),
+    ),
     "modelopt_nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
     "compressed_nvfp4": (
         compressed_config(num_bits=4, type="float", strategy="tensor_group", group_size=16),

@@ -52,7 +52,7 @@ def assert_every_matrix_is_narrow(modules):
             for layout in ("fp8_tensor", "modelopt_block", "compressed_nvfp4", "compressed_int4")
         ),
         *(("nemotron_h_moe", layout) for layout in ("fp8_channel", "compressed_int8_reordered", "gptq")),
-        *(("granite", layout) for layout in ("compressed_int8_unpacked", "gptq_int8")),
+        *(("granite", layout) for layout in ("compressed_int8_unpacked", "gptq_int8", "modelopt_one_block")),
         *(("llama", layout) for layout in ("compressed_int4_unpacked", "gptq_v2")),
     ],
 )

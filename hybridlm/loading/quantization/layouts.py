@@ -144,8 +144,9 @@ def _scale_shapes(shape: tuple[int, ...], scheme: Scheme) -> list[tuple[int, ...
     match scheme.scaled_by:
         case "group":
             return [(*stack, outputs, groups)]
-        case "block":  # the second is ModelOpt's
-            return [(*stack, bands, groups), (*stack, bands, 1, groups, 1)]
+        case "block":  # the others are ModelOpt's, which drops every axis of a lone scale
+            lone = [()] if (*stack, bands, groups) == (1, 1) else []
+            return [(*stack, bands, groups), (*stack, bands, 1, groups, 1), *lone]
     by_tensor = _one_for_each_matrix(shape) if "tensor" in scheme.scaled_by else []
     return by_tensor + ([(*stack, outputs, 1), (*stack, outputs)] if "channel" in scheme.scaled_by else [])
 
