@@ -1,7 +1,7 @@
 """Fills a model that has only shapes, from its files or with random values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +14,14 @@ from tqdm.auto import tqdm
 from hybridlm.layers.dense import LayerNorm, RMSNorm
 from hybridlm.layers.mamba2 import GroupNorm
 from hybridlm.layers.narrow_weight import NarrowWeight
+from hybridlm.layers.rounding import round_like
 from hybridlm.layers.vision import VisionTower
 from hybridlm.layers.weight import Parameter
 from hybridlm.loading.converted import ConvertedWeights
 from hybridlm.loading.model_files import DRAFT_PREFIX, TOWER_PREFIX, ModelFiles
 from hybridlm.loading.narrow_format import NarrowFormat, common_format, copy_into, random_matrix
 from hybridlm.loading.safetensors_files import SafetensorsFiles
-from hybridlm.loading.storage import NarrowReading, NoDraftLayerError, Reading
+from hybridlm.loading.storage import NoDraftLayerError, Reading
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.draft_layer import DraftLayer
 from hybridlm.parallel.group import DeviceGroup, bytes_per_device
@@ -160,8 +161,13 @@ def _read(found: list[Found], joined: bool, keep_narrow: bool) -> Iterator[tuple
 
 def _read_joined(found: Found) -> np.ndarray | NarrowMatrix:
     param, parts = found.param, list(found.parts.values())
-    if isinstance(param.get_value(), NarrowWeight) and (form := found.narrow_format):
-        return _join_narrow([part.narrow for part in parts if part.narrow], form, param.whole_shape)
+    if isinstance(weight := param.get_value(), NarrowWeight):
+        if form := found.narrow_format:
+            return _join_narrow([part.narrow.read for part in parts if part.narrow], form, param.whole_shape)
+        # Each part is rounded from its stored dtype, as in converting. Joined first, it would be rounded twice.
+        form, shapes = NarrowFormat.of(weight.values), tensor_shapes(found.name, param)
+        rounded = [partial(_rounded, found.parts[name], form.describe(shape)) for name, shape in shapes.items()]
+        return _join_narrow(rounded, form, param.whole_shape)
     if len(parts) == 1:
         return parts[0].read(param.dtype)
     whole = np.empty(param.whole_shape, param.dtype)
@@ -170,12 +176,18 @@ def _read_joined(found: Found) -> np.ndarray | NarrowMatrix:
     return whole
 
 
-def _join_narrow(parts: list[NarrowReading], form: NarrowFormat, shape: tuple[int, ...]) -> NarrowMatrix:
+def _rounded(part: Reading, shapes: NarrowMatrix) -> NarrowMatrix:
+    return round_like(shapes, part.read(np.float32))
+
+
+def _join_narrow(
+    parts: Sequence[Callable[[], NarrowMatrix]], form: NarrowFormat, shape: tuple[int, ...]
+) -> NarrowMatrix:
     if len(parts) == 1:
-        return parts[0].read()
+        return parts[0]()
     whole, rows = form.allocate(shape), shape[-2] // len(parts)
-    for index, part in enumerate(parts):
-        copy_into(whole, slice(index * rows, (index + 1) * rows), part.read())
+    for index, read in enumerate(parts):
+        copy_into(whole, slice(index * rows, (index + 1) * rows), read())
     return whole
 
 

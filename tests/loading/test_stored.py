@@ -22,6 +22,7 @@ from tests.engine.support import SMALL, cached, generate, greedy, prompt
 from tests.engine.test_convert import MANIFEST, convert, edit_json
 from tests.engine.test_joined_weights import FINGERPRINTS as WIDENED
 from tests.families import family_config, family_tensors, write_family
+from tests.families.weights import qwen_draft
 from tests.loading.checkpoints import (
     LAYOUTS,
     assert_same_values,
@@ -148,13 +149,18 @@ def test_converted_experts_stay_narrow_and_no_file_names_the_old_layout(tmp_path
 
 
 def test_converting_with_quantization_rounds_as_loading_does(tmp_path, capsys):
-    source = write_family("qwen3_next", tmp_path / "source")
+    """Also where the engine's dtype is narrower than the checkpoint's."""
+    config = family_config("qwen3_next")
+    tensors = {
+        name: 1.01 * np.float32(own) for name, own in (family_tensors("qwen3_next") | qwen_draft(config)).items()
+    }
+    source = write_model(tmp_path / "source", config, tensors)
     folder = convert(source, tmp_path / "converted", "--quantization", "int8")
     files = ModelFiles(source, None)
-    model = Decoder(files.config, "float32")
+    model = Decoder(files.config, "bfloat16")
     narrow_while_loading(model, "int8", 1, "xla")
     load_weights(model, None, files, "auto", find_group(1))
-    assert_same_values(loaded(folder), (model, None, None))
+    assert_same_values(loaded(folder, dtype="bfloat16"), (model, None, None))
     numbers = narrow_numbers(loaded(folder, draft=True))
     assert numbers.items() > narrow_numbers((model, None, None)).items() and numbers["mtp.fc.weight"] == "int8"
 
