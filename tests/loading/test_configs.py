@@ -89,6 +89,10 @@ def group(targets, **weights):
             in_layers(EXPERTS, "int4") | in_layers(SHARED, "int8") | {"lm_head.weight": "int4"},
         ),
         (
+            gptq_config(dynamic={"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}, "-:.*mtp.*": {}}),
+            in_layers(EXPERTS, "int4"),
+        ),
+        (
             gptq_config(block_name_to_quantize=LAYERS, modules_in_block_to_quantize=[["linear_attn.out_proj"]]),
             {"layers.0.mixer.out_proj.weight": "int4"},
         ),
@@ -149,6 +153,7 @@ def test_which_packings_store_zero_points_less_one(tmp_path, settings, version):
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size must be"),
         ({"quant_method": "fp8", "modules_to_not_convert": [3]}, "modules_to_not_convert must be"),
         ({"quant_algo": "W4A16_AWQ"}, "modelopt W4A16_AWQ"),
+        ({"quant_method": "modelopt", "quantization": {"quant_method": "modelopt", "bits": 4}}, "modelopt NONE"),
         ({"quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}}, "modelopt MXFP8"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": ["a"]}, "quantized_layers must map"),

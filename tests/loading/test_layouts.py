@@ -25,6 +25,7 @@ from tests.loading.checkpoints import (
     assert_same_values,
     fp8,
     gptq,
+    gptq_config,
     loaded,
     narrow_numbers,
     quantized,
@@ -161,6 +162,14 @@ def changed(suffix, change):
     return lambda tensors: tensors.update({name: np.array(change(tensors.get(name)), order="C")})
 
 
+def with_one(value):
+    def change(scales):
+        scales.flat[-1] = value
+        return scales
+
+    return change
+
+
 def write_damaged(folder, layout, damage):
     tensors, _ = quantized(family_tensors("llama"), LAYOUTS[layout][1])
     damage(tensors)
@@ -207,11 +216,37 @@ def test_a_bad_tensor_is_named_before_any_weight_loads(tmp_path, monkeypatch, la
         ("gptq", changed("qzeros", lambda words: words + 1), "down_proj.weight symmetric"),
         ("gptq", changed("g_idx", np.flip), "g_idx reorders the inputs"),
         ("compressed_int4_unpacked", changed("weight", lambda codes: 2 * codes), "outside the 4 bits"),
+        ("fp8_block", changed("weight_scale_inv", with_one(np.nan)), "weight_scale_inv holds a scale that is NaN"),
+        ("fp8_channel", changed("weight_scale", with_one(-1)), "weight_scale holds a scale that is NaN"),
+        ("gptq", changed("scales", with_one(np.inf)), "scales holds a scale that is NaN"),
+        ("modelopt_nvfp4", changed("weight_scale", with_one(np.nan)), "weight_scale holds a scale that is NaN"),
+        ("modelopt_nvfp4", changed("weight_scale", with_one(-1)), "weight_scale holds a scale that is NaN"),
+        ("modelopt_nvfp4", changed("weight_scale_2", with_one(np.nan)), "weight_scale_2 holds a scale that is NaN"),
+        ("compressed_nvfp4", changed("weight_global_scale", with_one(0)), "weight_global_scale holds a scale of 0"),
     ],
 )
 def test_values_that_contradict_the_config_are_named(tmp_path, layout, damage, message):
     with pytest.raises(ValueError, match=message):
         loaded(write_damaged(tmp_path, layout, damage))
+
+
+@pytest.mark.parametrize(("layout", "suffix", "factor"), [("gptq", "scales", -1), ("fp8_channel", "weight_scale", 0)])
+def test_scales_may_be_zero_and_those_of_integers_negative(tmp_path, layout, suffix, factor):
+    usual, other = (
+        loaded(write_damaged(tmp_path / str(own), layout, changed(suffix, partial(np.multiply, own))))[0]
+        for own in (1, factor)
+    )
+    expected = factor * usual.layers[1].mlp.down_proj.weight.whole()
+    np.testing.assert_array_equal(other.layers[1].mlp.down_proj.weight.whole(), expected)
+
+
+@pytest.mark.parametrize(("bits", "named", "stored"), [(4, "gptq", 2), (8, "gptq", 2), (4, "gptq_v2", 1)])
+def test_symmetric_gptq_may_store_the_zero_points_of_the_other_version(tmp_path, bits, named, stored):
+    config = family_config("llama")
+    narrow, wide = quantized(family_tensors("llama"), partial(gptq, bits=bits, group=32, version=stored))
+    settings = {"quantization_config": gptq_config(bits=bits, checkpoint_format=named)}
+    modules = loaded(write_model(tmp_path / "narrow", config | settings, narrow))
+    assert_same_values(modules, loaded(write_model(tmp_path / "wide", config, wide)))
 
 
 @pytest.mark.parametrize(("layout", "stored"), [("gptq", "qweight is stored as I32"), ("modelopt_nvfp4", "as U8")])

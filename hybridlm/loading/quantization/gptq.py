@@ -1,7 +1,7 @@
 """The configs of GPTQ, and those of AutoRound where it packs its weights in GPTQ's layout."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -33,11 +33,16 @@ def rules(settings: Mapping[str, Any]) -> list[Rule]:
         stored = "marlin"
     if (version := _VERSIONS.get(str(stored).lower())) is None:
         raise UnsupportedError(f"gptq quantization in the format {stored}")
-    exceptions = []
-    for key, changes in objects(settings, "dynamic").items():
-        scheme = None if key.startswith("-:") else _scheme({**settings, **changes}, version)
-        exceptions.append(Rule(regex(key.removeprefix("-:").removeprefix("+:")).match, scheme))
-    return _rules(settings, version, exceptions)
+    is_chosen = _chosen(settings)
+
+    def exception(key: str, changes: Mapping[str, Any]) -> Rule:
+        """It adds no module to the chosen ones. Qwen3.5's releases list their head, which is wide."""
+        matches = regex(key.removeprefix("-:").removeprefix("+:")).match
+        if key.startswith("-:"):
+            return Rule(matches, None)
+        return Rule(lambda name: is_chosen(name) and matches(name), _scheme({**settings, **changes}, version))
+
+    return _rules(settings, version, [exception(*item) for item in objects(settings, "dynamic").items()])
 
 
 def auto_round_rules(settings: Mapping[str, Any]) -> list[Rule]:
@@ -53,17 +58,16 @@ def auto_round_rules(settings: Mapping[str, Any]) -> list[Rule]:
 
 
 def _rules(settings: Mapping[str, Any], version: _Version, exceptions: list[Rule]) -> list[Rule]:
+    wide = Rule(within(names(settings, "modules_to_not_convert")), None)
+    return [wide, *exceptions, Rule(_chosen(settings), _scheme(settings, version))]
+
+
+def _chosen(settings: Mapping[str, Any]) -> Callable[[str], bool]:
     """Only the layers of the decoder are quantized, unless the config says otherwise."""
-    scheme = _scheme(settings, version)
     blocks = [block for listed in names(settings, "block_name_to_quantize") for block in listed.split(",")]
     in_block = within(blocks or ["layers"])
-    is_chosen = within(names(settings, "modules_in_block_to_quantize") or ["*"])
-    return [
-        Rule(within(names(settings, "modules_to_not_convert")), None),
-        *exceptions,
-        Rule("lm_head".__eq__, scheme if settings.get("lm_head") else None),
-        Rule(lambda name: in_block(name) and is_chosen(name), scheme),
-    ]
+    is_listed = within(names(settings, "modules_in_block_to_quantize") or ["*"])
+    return lambda name: bool(settings.get("lm_head")) if name == "lm_head" else in_block(name) and is_listed(name)
 
 
 def _scheme(settings: Mapping[str, Any], version: _Version) -> Scheme | None:

@@ -17,6 +17,7 @@ from hybridlm.loading.storage import NarrowReading
 from pallas_kernels.narrow_matmul import NarrowMatrix
 
 _SCALE_SUFFIXES = ("_scale", "_scale_inv", "_weight_scale")
+_DAMAGED = "Download the model again, or use another release of it."
 
 type _Read = Callable[[], np.ndarray]
 
@@ -77,7 +78,7 @@ def _by_rows(tensors: StoredTensors, name: str, shape: tuple[int, ...], scheme: 
     *rows, inputs = shape
     code_name, bits = tensors.first_of((f"{name}_packed", name)), _bits(scheme)
     is_packed = code_name != name
-    read_scales = partial(_for_each_row, scales.read, shape, scheme)
+    read_scales = partial(_for_each_row, partial(_scales, scales, scheme), shape, scheme)
     if scheme.number == "fp8":
         return _Parts(tensors.checked(name, (FP8,), shape).read, read_scales)
     if scheme.number == "fp4":
@@ -111,13 +112,35 @@ def _in_gptq_layout(
     (*stack, outputs, inputs), bits = shape, _bits(scheme)
     words = tensors.checked(f"{module}.qweight", ("I32",), (*stack, _words(inputs, bits), outputs))
     zeros = tensors.checked(f"{module}.qzeros", ("I32",), (*stack, _groups(shape, scheme), _words(outputs, bits)))
-    # Version 1 subtracts from whole words, so a zero point of 0 borrows from its neighbour.
-    ones = 0 if scheme.gptq_version == 2 else 0x11111111 if bits == 4 else 0x01010101
     return _Parts(
         lambda: _codes(words.read().mT, inputs, bits),
-        lambda: scales.read().mT,
-        lambda: _integers(zeros.read() + np.int32(ones), outputs, bits).mT,
+        lambda: _scales(scales, scheme).mT,
+        lambda: _gptq_zero_points(zeros.read(), outputs, scheme).mT,
     )
+
+
+def _gptq_zero_points(words: np.ndarray, outputs: int, scheme: Scheme) -> np.ndarray:
+    """Symmetric ones show their version. Qwen3.5's releases name version 1 and store those of version 2."""
+    bits = _bits(scheme)
+    as_stored = _integers(words, outputs, bits)
+    is_version_2 = scheme.gptq_version == 2 if scheme.zero_points else not as_stored.any()
+    if is_version_2:
+        return as_stored
+    # Version 1 subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+    return _integers(words + np.int32(0x11111111 if bits == 4 else 0x01010101), outputs, bits)
+
+
+def _scales(stored: Stored, scheme: Scheme) -> np.ndarray:
+    """A scale of tiny weights can underflow to 0, and AutoRound turns integers' range round with a negative one."""
+    values = stored.read()
+    if stored.dtype == FP8:  # from 0x7F on, the codes are NaN or negative, but for -0
+        sound = values.max() < 0x7F or (values[values >= 0x7F] == 0x80).all()
+    else:
+        numbers = values.astype(np.float32, copy=False)
+        sound = np.isfinite(numbers).all() and (scheme.number in ("int4", "int8") or numbers.min() >= 0)
+    if not sound:
+        raise ValueError(f"The tensor {stored.name} holds a scale that is NaN, infinite or negative. {_DAMAGED}")
+    return values
 
 
 def _bits(scheme: Scheme) -> int:
@@ -163,7 +186,10 @@ def _for_each_row(read: _Read, shape: tuple[int, ...], scheme: Scheme) -> np.nda
 
 def _row_scales(overall: Stored, shape: tuple[int, ...], *, divides: bool) -> np.ndarray:
     """compressed-tensors divides by NVFP4's scale for the tensor, and ModelOpt multiplies."""
-    scales = _for_each_row(overall.read, shape, Scheme("fp4", "tensor")).astype(np.float32)
+    scheme = Scheme("fp4", "tensor")
+    scales = _for_each_row(partial(_scales, overall, scheme), shape, scheme).astype(np.float32)
+    if divides and scales.min() < np.finfo(np.float32).tiny:
+        raise ValueError(f"The tensor {overall.name} holds a scale of 0, which the weights are divided by. {_DAMAGED}")
     return 1 / scales if divides else scales
 
 

@@ -19,7 +19,7 @@ from hybridlm.loading.quantization.scheme import (
 
 def rules(settings: Mapping[str, Any]) -> list[Rule]:
     wide = Rule(within(names(settings, "ignore", "exclude_modules")), None)
-    if settings["quant_algo"] != "MIXED_PRECISION":
+    if settings.get("quant_algo") != "MIXED_PRECISION":
         return [wide, Rule(any_module, _scheme(settings))]
     if not (layers := objects(settings, "quantized_layers")):
         raise ValueError("MIXED_PRECISION needs quantized_layers.")
