@@ -105,9 +105,13 @@ def attend_in_float16(q: jax.Array, keys: Keys, scale: float) -> tuple[jax.Array
 def _read(pool: Ref, index: tuple[jax.Array, ...], live: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     """[N, D] in `dtype`."""
     block = triton.load(pool, index, live[:, None])
-    if jnp.issubdtype(block.dtype, jnp.floating):
-        return block if block.dtype == dtype else block.astype(jnp.float32).astype(dtype)
-    return triton.e4m3_to_float(triton.unpair(block) if block.dtype == jnp.uint16 else block, dtype, keep_nan=True)
+    if block.dtype == jnp.uint8:
+        return triton.e4m3_to_float(block, dtype, keep_nan=True)
+    if block.dtype == jnp.uint16:
+        # Joined as bytes or as bfloat16, the pairs make some kernels spill registers on an H100.
+        halves = (half.astype(jnp.uint8) for half in (block, block >> 8))
+        block = triton.interleave(*(triton.e4m3_to_float(half, jnp.float16, keep_nan=True) for half in halves))
+    return block if block.dtype == dtype else block.astype(jnp.float32).astype(dtype)
 
 
 def _empty(count: int, size: int, *, dtype: jax.typing.DTypeLike = jnp.float32) -> State:

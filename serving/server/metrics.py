@@ -36,6 +36,7 @@ _GAUGES = (
     ("hybridlm:snapshot_slots_used", "snapshot_slots_used", "Snapshots cached on the device."),
     ("hybridlm:num_snapshot_slots", "num_snapshot_slots", "Room for snapshots on the device."),
     ("hybridlm:host_bytes_used", "host_bytes_used", "Bytes in the host tier."),
+    ("hybridlm:weight_bytes", "weight_bytes", "Bytes that the weights take on all devices."),
 )
 
 

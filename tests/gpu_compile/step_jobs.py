@@ -29,10 +29,10 @@ _TRANSFERS = (ProgramId("settle", 1), ProgramId("write_slot", 1), ProgramId("wri
 class _Engine:
     """With the vision tower, where the release has one. The limits are always those of the whole model."""
 
-    def __init__(self, gpu, name, devices=1, replay=False, all_layers=True, method=None):
+    def __init__(self, gpu, name, devices=1, replay=False, all_layers=True, method=None, **others):
         self.gpu, self.memory_bytes = gpu, CARDS[gpu].memory_gb * 10**9
         self.model, self.vision = model, vision = _shapes(name)
-        options = Options(model=name, enable_linear_replayssm=replay, tensor_parallel_size=devices)
+        options = Options(model=name, enable_linear_replayssm=replay, tensor_parallel_size=devices, **others)
         options = replace(options, speculative_config=method and {"method": method})
         draft = DraftLayer(model.config, layer_config(model.config), model.dtype) if method == "mtp" else None
         device = Device(gpu, True, self.memory_bytes, self.memory_bytes)
