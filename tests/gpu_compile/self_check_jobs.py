@@ -2,6 +2,7 @@
 
 import time
 
+from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.self_check.cases import all_cases
 from hybridlm.self_check.check import COMPILER_OPTIONS, both_backends
 from hybridlm.self_check.shapes import Shapes
@@ -9,9 +10,11 @@ from tests.engine.support import released_shapes
 from tests.gpu_compile.harness import lowered_for
 
 
-def compile_check(gpu, name, dtype, devices, ring_length):
+def compile_check(gpu, name, dtype, devices, ring_length, number):
     """The kernels that its cases name but that the program lacks, its memory in bytes, and the CPU seconds spent."""
     model, vision = released_shapes(name, dtype)
+    if number:
+        narrow_while_loading(model, number, devices, "pallas")
     began = time.process_time()
     sizes = {"ring_length": ring_length, "max_drafts": ring_length // 4}
     cases = all_cases(Shapes.of(model, vision and vision.tower, devices=devices, max_logprobs=20, **sizes))

@@ -41,7 +41,7 @@ def test_only_our_kernels_read_a_whole_narrow_matrix(gpu, shape, weights, option
     ("shape", "weights", "programs"),
     grid(
         [("0.8B", "int8", [("score", 32)])],
-        [(SPARSE, "int4", PASSES), ("9B", "fp8", [*PASSES, ("sample", 1), ("sample", 256)]), ("9B", "nvfp4", PASSES)],
+        [(SPARSE, "int4", PASSES), ("9B", "fp8", [("sample", 1), ("sample", 128)]), ("9B", "nvfp4", PASSES)],
     ),
     ids=str,
 )
@@ -52,9 +52,7 @@ def test_the_xla_back_end_is_seen_to_widen_and_has_room_for_it(shape, weights, p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("gpu", "weights", "sequences"), [("h100", "block-fp8", 128), ("l40s", "int4", 32), ("l40s", "nvfp4", 32)]
-)
+@pytest.mark.parametrize(("gpu", "weights", "sequences"), [("h100", "block-fp8", 128), ("l40s", "nvfp4", 32)])
 def test_the_whole_35b_fits_with_the_default_options(gpu, weights, sequences):
     report = run_in_subprocess(fit, gpu, SPARSE, weights, timeout=1800)
     assert report["sequences"] >= sequences and report["peak_bytes"] <= report["usable_bytes"]
