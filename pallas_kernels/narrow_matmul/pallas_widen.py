@@ -43,7 +43,7 @@ def shared_run(group: int | None, block: int) -> int:
 def load_block(refs: NarrowMatrix, tile: Tile, span: pl.Slice, inputs: int) -> jax.Array:
     """float32 [the tile's outputs, the inputs of `span`], still without the `row_factors`. The matrix has `inputs`."""
     block, (zero, unit) = _floats(_load_codes(refs, tile, span, inputs), refs.number), _encoding(refs.number)
-    run = shared_run(refs.group, span.size)
+    run = shared_run(refs.group, int(span.size))
 
     def by_input(by_run: jax.Array) -> jax.Array:
         if run == span.size:
@@ -78,7 +78,7 @@ def _load_codes(refs: NarrowMatrix, tile: Tile, span: pl.Slice, inputs: int) -> 
 
 def _load_runs(ref: Ref, tile: Tile, span: pl.Slice, group: int | None) -> jax.Array:
     """From an array with an entry for each group, those of each `shared_run` of `span`."""
-    run, groups = shared_run(group, span.size), ref.shape[-1]
+    run, groups = shared_run(group, int(span.size)), ref.shape[-1]
     if group is None or run == span.size:
         return _load_column(ref, tile, 0 if group is None else lax.div(span.start, group))
     runs = _coarser(span, run)
