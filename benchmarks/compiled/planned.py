@@ -1,7 +1,7 @@
 """An engine's programs as it would define them on an absent GPU, from a model's small files alone."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.compiled.absent_gpu import CARDS, absent_gpus
 from benchmarks.gpu.models import model_folder, narrow_options
@@ -33,7 +33,7 @@ class Planned(NamedTuple):
         return int(self.options.gpu_memory_utilization * CARDS[self.gpu].memory_gb * 10**9)
 
 
-def plan(gpu: str, shape: str, weights: str | None, *, each_kind: int | None = None, **given: object) -> Planned:
+def plan(gpu: str, shape: str, weights: str | None, *, each_kind: int | None = None, **given: Any) -> Planned:
     """`given` are options. With `each_kind`, only so many layers of each kind, within the whole model's limits."""
     with model_folder(shape, toy=False) as folder:
         options = Options(model=folder, **narrow_options(weights) | given)

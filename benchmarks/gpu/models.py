@@ -49,7 +49,7 @@ NARROW_WEIGHTS = ("int8", "fp8", *_QUANTIZATION_CONFIGS)
 
 def narrow_options(weights: str | None) -> dict[str, Any]:
     """The options that give a model with random weights one of NARROW_WEIGHTS. None leaves it wide."""
-    if weights in _QUANTIZATION_CONFIGS:
+    if weights is not None and weights in _QUANTIZATION_CONFIGS:
         return {"hf_overrides": {"quantization_config": _QUANTIZATION_CONFIGS[weights]}}
     return {"quantization": weights}
 
