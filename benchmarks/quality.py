@@ -43,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, float]]:
     if arguments.windows < 1 or arguments.window_tokens < 2:
         parser.error("It takes at least one window of two tokens.")
     text = Path(arguments.text).read_text(encoding="utf-8") if arguments.text else language_reference()
-    cases = {"float32": {}} | {name: SETTINGS[name] for name in arguments.settings}
+    cases: dict[str, dict[str, Any]] = {"float32": {}}
+    cases |= {name: SETTINGS[name] for name in arguments.settings}
     cases |= {model: {"model": model} for model in arguments.quantized}
 
     print(f"{arguments.model}, {arguments.windows} windows of {arguments.window_tokens} tokens, {hardware()}")
