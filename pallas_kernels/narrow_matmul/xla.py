@@ -3,7 +3,6 @@ rows at a time, which stays in its cache. Other devices widen the whole matrix.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -108,5 +107,6 @@ def _by_place_in_byte(matrix: NarrowMatrix) -> list[NarrowMatrix]:
     """For 4 bits, the even and the odd columns apart, because interleaving them costs more than the product."""
     if matrix.codes_per_byte == 1 or (matrix.group or 0) % 2:
         return [matrix]
-    common = {"scales": matrix.factors() * matrix.unit, "row_scales": None, "group": (matrix.group or 0) // 2 or None}
-    return [replace(matrix, codes=codes, number="int8", **common) for codes in matrix.halves()]
+    scales, group = matrix.factors() * matrix.unit, matrix.group and matrix.group // 2
+    zero_points = None if matrix.zero_points is None else matrix.zero_points.astype(jnp.float32) / matrix.unit
+    return [NarrowMatrix(codes, scales, zero_points, number="int8", group=group) for codes in matrix.halves()]
