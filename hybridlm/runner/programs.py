@@ -25,7 +25,7 @@ from pallas_kernels import Backend
 
 # XLA starts to compute values twice once a program's arguments pass 80% of a GPU's memory, as weights and pools do by
 # design. The workspace has been planned already. XLA would also join the products of one input, by concatenating their
-# weights in every step. A CPU gets fresh pages for the temporaries of each run, so fewer of them are faster too.
+# weights in every step. On a CPU, the default scheduler takes more memory for a step's temporaries and is no faster.
 COMPILER_OPTIONS = MappingProxyType(
     {
         "xla_disable_hlo_passes": "rematerialization,dot-merger",

@@ -46,7 +46,7 @@ _SNAPSHOT_SHARE = 0.4
 _FEW_GPU_ROWS = 32
 """A GPU's decode step costs little more for this many rows than for one, so fewer waste the card."""
 _FEW_CPU_ROWS = 16
-"""Below this, reading the weights is most of a CPU's decode step, and its products pad their rows up to this anyway."""
+"""A CPU's throughput rises steeply up to this many rows, and little beyond."""
 _FEWEST_SNAPSHOTS = 4
 """What stays when snapshots give way to running sequences."""
 _PAGES_KEPT = 0.85
