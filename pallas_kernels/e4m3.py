@@ -28,10 +28,15 @@ def narrow(x: jax.Array) -> jax.Array:
 
 def widen(codes: jax.Array) -> jax.Array:
     """To float32, exactly. A kernel has `triton.e4m3_to_float`."""
-    # Laid over a float16's sign, low exponent bits and mantissa, the bits mean 2^-8 of their number, subnormals too.
-    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    x = lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
+    x = in_float16(codes).astype(jnp.float32) * 256
     return jnp.where(jnp.abs(x) > LARGEST, jnp.nan, x)
+
+
+def in_float16(codes: jax.Array) -> jax.Array:
+    """2^-8 of each number, subnormals too, and of 480 for NaN. Also for use in a kernel."""
+    # The bits are laid over a float16's sign, low exponent bits and mantissa.
+    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16)
 
 
 def _bits(x: jax.Array) -> jax.Array:

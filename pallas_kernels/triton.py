@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels import e4m3
+
 # JAX warns while it lowers the caller's jit, after our functions have returned, so a scoped filter would miss it.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning, r"jax\.")
 
@@ -116,10 +118,8 @@ def e4m3_to_float(codes: jax.Array, dtype: jax.typing.DTypeLike, *, keep_nan: bo
     """
     if back_end().is_gpu_device() and back_end().get_gpu_info().compute_capability >= _FIRST_WITH_FP8:
         return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(dtype)
-    # Laid over a float16's sign, low exponent bits and mantissa, the bits mean 2^-8 of their number, subnormals too.
-    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    numbers = lax.bitcast_convert_type(bits, jnp.float16) * 256
-    return (jnp.where(jnp.abs(numbers) > 448, jnp.nan, numbers) if keep_nan else numbers).astype(dtype)
+    numbers = e4m3.in_float16(codes) * 256
+    return (jnp.where(jnp.abs(numbers) > e4m3.LARGEST, jnp.nan, numbers) if keep_nan else numbers).astype(dtype)
 
 
 def addressable(array: jax.Array) -> jax.Array:

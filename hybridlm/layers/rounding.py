@@ -7,12 +7,12 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.narrow_matmul import NarrowMatrix, Number
+from pallas_kernels.narrow_matmul.matrix import paired
 
 _BAND_ENTRIES = 1 << 18
 _LARGEST = MappingProxyType({"int8": 127, "fp8": 448, "int4": 7, "fp4": 6})
@@ -22,9 +22,7 @@ type _Band = tuple[int | slice, ...]
 
 def round_like(shapes: NarrowMatrix, wide: np.ndarray) -> NarrowMatrix:
     """Each entry goes to the nearest number, and each group's largest to the largest. Zero points are 0."""
-    result = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), shapes)
-    if result.order is not None:
-        result.order[...] = np.arange(wide.shape[-1])
+    result = shapes.blank()
     inputs, groups = wide.shape[-1], result.scales.shape[-1]
 
     def round_band(band: _Band) -> None:
@@ -71,8 +69,7 @@ def _codes(numbers: np.ndarray, number: Number) -> Any:
         if number == "int8":
             return np.rint(numbers).astype(np.int8)
         codes = numbers.astype(ml_dtypes.float4_e2m1fn) if number == "fp4" else np.rint(numbers).astype(np.int8)
-    halves = codes.view(np.uint8) & 15
-    return halves[:, 0::2] | halves[:, 1::2] << 4
+    return paired(codes.view(np.uint8))
 
 
 def _nonzero(scales: np.ndarray) -> np.ndarray:

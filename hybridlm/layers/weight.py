@@ -13,11 +13,8 @@ from jax.typing import DTypeLike
 from hybridlm.parallel.group import DeviceGroup, gather
 from hybridlm.parallel.split import REPLICATED, Section, Split
 from pallas_kernels import Backend, grouped_matmul
+from pallas_kernels.few_rows import FEW_ROWS, weight_first
 from pallas_kernels.narrow_matmul import NarrowMatrix
-
-_FEW_ROWS = 96
-"""A CPU product repacks its right operand, which for few rows costs as much as the arithmetic. The weight then goes on
-the left. One row has a path of its own, which is fast in float32 and so slow in bfloat16 that two rows beat it."""
 
 type Features = int | tuple[Section, ...]
 """The length of an axis that every device holds whole, or the sections of one that they divide."""
@@ -71,15 +68,11 @@ class Weight(struct.PyTreeNode):
         def rows_first(x: jax.Array, weight: jax.Array) -> jax.Array:
             return product("ti,oi->to", x, weight)
 
-        def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
-            # The barrier keeps XLA from swapping the operands back.
-            rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
-            return jax.lax.optimization_barrier(product("oi,ti->ot", weight, rows)).T[: len(x)]
-
         x = x.astype(self.dtype)
-        if len(x) > _FEW_ROWS or (len(x) == 1 and self.dtype == jnp.float32):
+        # One row has a path of its own, which is fast in float32 and so slow in bfloat16 that two rows beat it.
+        if len(x) > FEW_ROWS or (len(x) == 1 and self.dtype == jnp.float32):
             return rows_first(x, self.values)
-        return jax.lax.platform_dependent(x, self.values, cpu=weight_first, default=rows_first)
+        return jax.lax.platform_dependent(x, self.values, cpu=partial(weight_first, product), default=rows_first)
 
     def grouped_matmul(self, x: jax.Array, group_sizes: jax.Array, backend: Backend) -> jax.Array:
         """For a stack. The rows of `x` are sorted by matrix, and `group_sizes` says how many each one takes."""

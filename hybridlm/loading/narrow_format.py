@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-import jax
 import ml_dtypes
 import numpy as np
 
@@ -31,10 +30,7 @@ class NarrowFormat(NamedTuple):
 
     def allocate(self, shape: tuple[int, ...]) -> NarrowMatrix:
         """To be filled by `copy_into`. Zero points are 0 and inputs in order, for the parts that have neither."""
-        matrix = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), self.describe(shape))
-        if self.order:
-            matrix.order[...] = np.arange(shape[-1])
-        return matrix
+        return self.describe(shape).blank()
 
 
 def common_format(formats: Sequence[NarrowFormat | None]) -> NarrowFormat | None:

@@ -3,7 +3,8 @@
 from flax import nnx
 
 from hybridlm.layers.narrow_weight import narrow
-from hybridlm.layers.weight import Parameter, Weight
+from hybridlm.layers.weight import Weight
+from hybridlm.loading.weights import parameters
 from pallas_kernels import Backend
 from pallas_kernels.narrow_matmul import NarrowMatrix, Number
 
@@ -17,7 +18,6 @@ def steers(name: str) -> bool:
 
 def narrow_while_loading(module: nnx.Module, number: Number, devices: int, backend: Backend) -> None:
     """`module` has only shapes so far. Each row of a matrix gets one scale."""
-    for path, param in nnx.iter_graph(module):
-        name = ".".join(map(str, path))
-        if isinstance(param, Parameter) and type(param.get_value()) is Weight and not steers(name):
+    for name, param in parameters(module).items():
+        if type(param.get_value()) is Weight and not steers(name):
             narrow(param, NarrowMatrix.describe(param.get_value().shape, number), devices, backend)

@@ -74,6 +74,13 @@ class NarrowMatrix:
         """Of the wide matrix."""
         return (*self.codes.shape[:-1], self.codes.shape[-1] * self.codes_per_byte)
 
+    def blank(self) -> Self:
+        """NumPy arrays of these shapes, to be filled. Zero points are 0, and the inputs are in order."""
+        matrix = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), self)
+        if matrix.order is not None:
+            matrix.order[...] = np.arange(self.shape[-1])
+        return matrix
+
     def map_rows(self, function: Callable[..., Any], *others: Self) -> Self:
         """Apply `function` to each array that has the axes [..., O], together with that array of the `others`."""
         without_order = (replace(matrix, order=None) for matrix in (self, *others))
@@ -126,6 +133,11 @@ class NarrowMatrix:
             numbers = numbers - by_column(self.zero_points.astype(xp.float32))
         wide = numbers * by_column(self.factors())
         return wide if self.order is None else xp.take_along_axis(wide, xp.argsort(self.order)[..., None, :], -1)
+
+
+def paired(halves: np.ndarray) -> np.ndarray:
+    """uint8 [..., I], each with a code in its low 4 bits -> the codes of a matrix, [..., I / 2]."""
+    return (halves[..., 0::2] & 15) | (halves[..., 1::2] << 4)
 
 
 def _codes_per_byte(number: Number) -> int:

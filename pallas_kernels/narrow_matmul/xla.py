@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.few_rows import FEW_ROWS, weight_first
 from pallas_kernels.grouped_matmul import xla as grouped
 from pallas_kernels.narrow_matmul.matrix import NarrowMatrix
 
@@ -18,8 +19,6 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element
 _BAND_ENTRIES = 1 << 18
 """For a few rows, which do little but read the band."""
 _LARGE_BAND_ENTRIES = 1 << 22
-_FEW_ROWS = 96
-"""Up to here the weights go on the left, because a CPU's product repacks its right operand."""
 _LARGEST_IN_TWO_BYTES = 127 * 256 + 127
 """Both bytes are signed."""
 
@@ -46,7 +45,7 @@ def _on_cpu(x: jax.Array, matrix: NarrowMatrix) -> jax.Array:
     if _is_plain_int8(matrix):
         return _in_integers(x, matrix)
     outputs, inputs = matrix.shape
-    bands = -(-outputs * inputs // (_BAND_ENTRIES if len(x) <= _FEW_ROWS else _LARGE_BAND_ENTRIES))
+    bands = -(-outputs * inputs // (_BAND_ENTRIES if len(x) <= FEW_ROWS else _LARGE_BAND_ENTRIES))
     width = -(-outputs // bands)
     if width == outputs:
         return _widened_on_cpu(matrix, x.dtype)(x)
@@ -90,11 +89,7 @@ def _widened_on_cpu(matrix: NarrowMatrix, dtype: DTypeLike) -> _Product:
     parts = [part.widen().astype(dtype).astype(jnp.float32) for part in _by_place_in_byte(matrix)]
 
     def times(x: jax.Array, wide: jax.Array) -> jax.Array:
-        if len(x) > _FEW_ROWS:
-            return _einsum("ti,oi->to", x, wide)
-        # The barrier keeps XLA from swapping the operands back. A single row would take a slow path.
-        rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
-        return lax.optimization_barrier(_einsum("oi,ti->ot", wide, rows)).T[: len(x)]
+        return _einsum("ti,oi->to", x, wide) if len(x) > FEW_ROWS else weight_first(_einsum, x, wide)
 
     def product(x: jax.Array) -> jax.Array:
         first, *others = (times(x[:, at :: len(parts)].astype(jnp.float32), wide) for at, wide in enumerate(parts))

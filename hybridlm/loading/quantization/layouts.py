@@ -15,6 +15,7 @@ from hybridlm.loading.quantization.scheme import Scheme
 from hybridlm.loading.safetensors_headers import FLOATS, FP8, Stored, StoredTensors
 from hybridlm.loading.storage import NarrowReading
 from pallas_kernels.narrow_matmul import NarrowMatrix
+from pallas_kernels.narrow_matmul.matrix import paired
 
 _SCALE_SUFFIXES = ("_scale", "_scale_inv", "_weight_scale")
 _DAMAGED = "Download the model again, or use another release of it."
@@ -208,16 +209,12 @@ def _halves(codes: np.ndarray) -> np.ndarray:
     return np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
 
 
-def _paired(halves: np.ndarray) -> np.ndarray:
-    return (halves[..., 0::2] & 15) | (halves[..., 1::2] << 4)
-
-
 def _narrowed_bytes(stored: Stored) -> np.ndarray:
     """Integers of 4 bits that were stored one to a byte."""
     values = stored.read()
     if values.min() < -8 or values.max() > 7:
         raise ValueError(f"The tensor {stored.name} holds numbers outside the 4 bits that the config gives it.")
-    return _paired(values.view(np.uint8))
+    return paired(values.view(np.uint8))
 
 
 def _no_order() -> None:
@@ -242,5 +239,5 @@ def _take_columns(codes: np.ndarray, order: np.ndarray, *, packed: bool) -> np.n
     result = np.empty_like(codes)
     for matrix in np.ndindex(order.shape[:-1]):
         taken = (_halves(codes[matrix]) if packed else codes[matrix]).take(order[matrix], axis=-1)
-        result[matrix] = _paired(taken) if packed else taken
+        result[matrix] = paired(taken) if packed else taken
     return result
