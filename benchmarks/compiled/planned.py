@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from benchmarks.compiled.absent_gpu import CARDS, absent_gpus
 from benchmarks.gpu.models import model_folder, narrow_options
 from hybridlm.loading.draft import find_draft_layer
-from hybridlm.loading.formats import narrow_as_configured, number_to_round_to
+from hybridlm.loading.formats import narrow_as_planned
 from hybridlm.loading.model_files import ModelFiles
-from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.vision import Vision, find_vision
 from hybridlm.models.decoder import Decoder, DecoderConfig
 from hybridlm.models.draft_layer import DraftLayer
@@ -46,11 +45,7 @@ def plan(gpu: str, shape: str, weights: str | None, *, each_kind: int | None = N
         def build(config: DecoderConfig) -> tuple[Decoder, DraftLayer | None]:
             model = Decoder(config, "bfloat16")
             draft = find_draft_layer(files, model) if options.speculation else None
-            if number := number_to_round_to(options, files):
-                for module in filter(None, (model, draft)):
-                    narrow_while_loading(module, number, devices, backend)
-            else:
-                narrow_as_configured(files, model, vision and vision.tower, draft, devices, backend)
+            narrow_as_planned(options, files, model, vision and vision.tower, draft, backend)
             return model, draft
 
         model, draft = build(files.config)

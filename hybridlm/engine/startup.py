@@ -11,9 +11,8 @@ from hybridlm.engine.saver import CacheSaver
 from hybridlm.engine.speculation import Speculation
 from hybridlm.inputs import load_tokenizer
 from hybridlm.loading.draft import find_draft_layer
-from hybridlm.loading.formats import narrow_as_configured, narrow_as_stored, number_to_round_to, stored_numbers
+from hybridlm.loading.formats import narrow_as_planned, narrow_as_stored, number_to_round_to, stored_numbers
 from hybridlm.loading.model_files import ModelFiles, sampling_defaults
-from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.loading.vision import Vision, find_vision
 from hybridlm.loading.weights import load_weights, num_parameters, parameters, randomize_weights, stored_share
 from hybridlm.models.decoder import Decoder
@@ -43,14 +42,9 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     config = options.speculation
     draft = find_draft_layer(files, model) if config is not None and config.method == "mtp" else None
     backend = device.backend(options.kernel_backend)
-    if number is not None:
-        for narrowed in filter(None, (model, draft)):
-            narrow_while_loading(narrowed, number, group.size, backend)
-    elif options.load_format == "dummy":
-        narrow_as_configured(files, model, tower, draft, group.size, backend)
-    elif stored_numbers(files):
+    narrow_as_planned(options, files, model, tower, draft, backend)
+    if options.load_format != "dummy" and stored_numbers(files):
         if files.on_hub:  # a model that is too large is refused before its download
-            narrow_as_configured(files, model, tower, draft, group.size, backend)
             check_fit(options, model, device, vision, draft)
         narrow_as_stored(files, model, tower, draft, group.size, backend, options.load_format)
     limits = fit_limits(options, model, device, vision, draft)

@@ -11,7 +11,7 @@ from hybridlm.layers.weight import Parameter, Weight
 from hybridlm.loading.converted import listed_formats
 from hybridlm.loading.model_files import ModelFiles, module_kind
 from hybridlm.loading.narrow_format import NarrowFormat, common_format
-from hybridlm.loading.narrowing import steers
+from hybridlm.loading.narrowing import narrow_while_loading, steers
 from hybridlm.loading.weights import all_parameters, find_weights, tensor_shapes
 from hybridlm.models.decoder import Decoder
 from hybridlm.models.draft_layer import DraftLayer
@@ -39,6 +39,22 @@ def number_to_round_to(options: Options, files: ModelFiles) -> Number | None:
         f"quantization={options.quantization!r} is for a wide checkpoint, and {options.model} is quantized already, "
         f"to {' and '.join(sorted(numbers))}. Leave the option out."
     )
+
+
+def narrow_as_planned(
+    options: Options,
+    files: ModelFiles,
+    model: Decoder,
+    tower: VisionTower | None,
+    draft: DraftLayer | None,
+    backend: Backend,
+) -> None:
+    """By the option `quantization`, or else as configured. It fetches no weights."""
+    if number := number_to_round_to(options, files):
+        for module in filter(None, (model, draft)):
+            narrow_while_loading(module, number, options.tensor_parallel_size, backend)
+    else:
+        narrow_as_configured(files, model, tower, draft, options.tensor_parallel_size, backend)
 
 
 def narrow_as_configured(

@@ -11,10 +11,9 @@ from jax.extend.core import subjaxprs
 
 from benchmarks.gpu.models import SPARSE, model_folder, narrow_options
 from hybridlm.loading.draft import find_draft_layer
-from hybridlm.loading.formats import narrow_as_configured
+from hybridlm.loading.formats import narrow_as_planned
 from hybridlm.loading.model_files import ModelFiles
 from hybridlm.loading.narrow_format import NarrowFormat
-from hybridlm.loading.narrowing import narrow_while_loading
 from hybridlm.models.decoder import Decoder
 from hybridlm.options import Options
 from hybridlm.parallel.group import DeviceGroup
@@ -143,9 +142,7 @@ def test_every_product_of_a_narrow_engine_is_checked_in_its_format_and_tiling(we
         files = ModelFiles(folder, None, hf_overrides=options.hf_overrides)
         model = Decoder(files.config, "bfloat16")
         draft = find_draft_layer(files, model) if options.speculation else None
-        narrow_as_configured(files, model, None, draft, devices, KERNEL)
-    for module in filter(None, (model, draft) if options.quantization else ()):
-        narrow_while_loading(module, options.quantization, devices, KERNEL)
+        narrow_as_planned(options, files, model, None, draft, KERNEL)
     limits = fit_limits(options, model, Device("a card", True, 2**37, 2**37), None, draft)
     programs = Programs(model, DeviceGroup(jax.local_devices()[:devices]), limits, KERNEL, 20, None, draft)
     launched = set()
