@@ -143,7 +143,7 @@ def _one_sequence(referee: Referee, contenders: dict[str, Contender], arguments:
     repeats = dict.fromkeys(contenders, arguments.repeats)
     prompt, steps = common.random_tokens(arguments.prompt_tokens), arguments.decode_steps
     prefill, first_token, whole = (
-        referee.race(contenders, repeats, [Group([], [tokens])], new_tokens, warm_up=False)
+        referee.race(contenders, repeats, [Group([], [tokens])], new_tokens)
         for tokens, new_tokens in ((prompt, 1), (prompt[:2], 1), (prompt[:2], 1 + steps))
     )
     return {

@@ -31,16 +31,15 @@ class Referee:
         self._scores: dict[tuple[tuple[int, ...], tuple[int, ...]], list[float]] = {}
 
     def race(
-        self,
-        contenders: Mapping[str, Contender],
-        repeats: Mapping[str, int],
-        groups: list[Group],
-        new_tokens: int,
-        *,
-        warm_up: bool = True,
+        self, contenders: Mapping[str, Contender], repeats: Mapping[str, int], groups: list[Group], new_tokens: int
     ) -> dict[str, Result]:
-        """The first contender is ours. With `warm_up`, two questions check and warm each before any is timed."""
-        ours = next(iter(contenders))
+        """The first contender is ours. Each is checked and warmed before any is timed.
+
+        A program's first run is slow even if it is compiled, so the warm-up is the whole workload. Contenders with
+        fewer repeats than the others are slow anyway, and get two questions.
+        """
+        ours, *others = contenders
+        turns = max(repeats.values())
         expected = contenders[ours](groups, new_tokens)
         results = {name: Result() for name in contenders}
 
@@ -56,9 +55,9 @@ class Referee:
             results[name].difference = max(results[name].difference, difference)
             return elapsed
 
-        for name in contenders if warm_up else ():
-            run(name, [Group(groups[0].listing, groups[0].questions[:2])])
-        for turn in range(max(repeats.values())):
+        for name in others:
+            run(name, groups if repeats[name] == turns else [Group(groups[0].listing, groups[0].questions[:2])])
+        for turn in range(turns):
             for name in contenders:
                 if turn < repeats[name]:
                     results[name].runs.append(run(name, groups))

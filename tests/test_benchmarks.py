@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -174,6 +175,19 @@ def test_a_rounding_peer_is_held_to_our_log_probability_of_each_of_its_own_token
         race([(2, -1.0), (3, -1.0)])  # its best values are ours, but its second token is unlikely
     with pytest.raises(SystemExit, match="1 tokens"):
         race([(1, -1.0)])
+
+
+def test_a_race_warms_every_quick_engine_with_the_whole_workload():
+    asked = {"ours": [], "peer": [], "slow": []}
+
+    def answer(name, groups, _new_tokens):
+        asked[name].append(sum(len(group.questions) for group in groups))
+        return [[(1, -1.0)]] * asked[name][-1]
+
+    contenders, groups = {name: partial(answer, name) for name in asked}, [Group([7], [[8], [9], [10]])] * 2
+    results = Referee(None, 1e-3, {}).race(contenders, {"ours": 2, "peer": 2, "slow": 1}, groups, 1)
+    assert asked == {"ours": [6, 6, 6], "peer": [6, 6, 6], "slow": [2, 6]}
+    assert [len(result.runs) for result in results.values()] == [2, 2, 1]
 
 
 def test_answers_are_compared_up_to_a_tie():
