@@ -93,7 +93,8 @@ def _report_fit(arguments: Namespace) -> dict[str, Any]:
 def _measure(gpu: str, config: DecoderConfig, programs: Programs, step: ProgramId, context: int) -> dict[str, Any]:
     compiled, kernels = compile_program(gpu, programs, step)
     launches = step_launches(compiled, programs, step)
-    costs = layer_costs(launches) | {"step of 4 blocks": cost(launches)}
+    outside = [launch for launch in launches if not launch.layer]
+    costs = layer_costs(launches) | {"once per step": cost(outside), "step of 4 blocks": cost(launches)}
     return {
         "kind": step.kind,
         "tokens": step.size,
