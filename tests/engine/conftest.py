@@ -1,6 +1,6 @@
 """Engines on a tiny long-memory model. Each compiles for seconds, so tests share a few and swap the scheduler."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import jax
 import numpy as np
@@ -27,7 +27,9 @@ def family_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_engine(tiny_model, family_model):
-    @cache
+    # Each engine's programs take over 1,000 of a process's 65,530 memory mappings, and XLA crashes without any left.
+    # Only the slow tests use more engines than are kept.
+    @lru_cache(maxsize=32)
     def build(backend, dtype, family=DENSE, drafts=None, **options):
         if options.get("tensor_parallel_size", 1) > jax.local_device_count():
             pytest.skip("needs more GPUs")
