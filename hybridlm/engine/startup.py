@@ -42,9 +42,11 @@ def start(options: Options, *, allow_image_paths: bool = True, tokenizer_needed_
     config = options.speculation
     draft = find_draft_layer(files, model) if config is not None and config.method == "mtp" else None
     backend = device.backend(options.kernel_backend)
-    narrow_as_planned(options, files, model, tower, draft, backend)
-    if options.load_format != "dummy" and stored_numbers(files):
+    if options.load_format == "dummy" or not stored_numbers(files):
+        narrow_as_planned(options, files, model, tower, draft, backend)
+    else:
         if files.on_hub:  # a model that is too large is refused before its download
+            narrow_as_planned(options, files, model, tower, draft, backend)
             check_fit(options, model, device, vision, draft)
         narrow_as_stored(files, model, tower, draft, group.size, backend, options.load_format)
     limits = fit_limits(options, model, device, vision, draft)
