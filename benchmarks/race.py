@@ -36,10 +36,9 @@ class Referee:
         """The first contender is ours. Each is checked and warmed before any is timed.
 
         A program's first run is slow even if it is compiled, so the warm-up is the whole workload. Contenders with
-        fewer repeats than the others are slow anyway, and get two questions.
+        fewer repeats than ours are slow anyway, and get two questions.
         """
         ours, *others = contenders
-        turns = max(repeats.values())
         expected = contenders[ours](groups, new_tokens)
         results = {name: Result() for name in contenders}
 
@@ -56,8 +55,8 @@ class Referee:
             return elapsed
 
         for name in others:
-            run(name, groups if repeats[name] == turns else [Group(groups[0].listing, groups[0].questions[:2])])
-        for turn in range(turns):
+            run(name, groups if repeats[name] >= repeats[ours] else [Group(groups[0].listing, groups[0].questions[:2])])
+        for turn in range(max(repeats.values())):
             for name in contenders:
                 if turn < repeats[name]:
                     results[name].runs.append(run(name, groups))

@@ -178,16 +178,16 @@ def test_a_rounding_peer_is_held_to_our_log_probability_of_each_of_its_own_token
 
 
 def test_a_race_warms_every_quick_engine_with_the_whole_workload():
-    asked = {"ours": [], "peer": [], "slow": []}
+    asked = {"ours": [], "peer": [], "slow": [], "often": []}
 
     def answer(name, groups, _new_tokens):
         asked[name].append(sum(len(group.questions) for group in groups))
         return [[(1, -1.0)]] * asked[name][-1]
 
     contenders, groups = {name: partial(answer, name) for name in asked}, [Group([7], [[8], [9], [10]])] * 2
-    results = Referee(None, 1e-3, {}).race(contenders, {"ours": 2, "peer": 2, "slow": 1}, groups, 1)
-    assert asked == {"ours": [6, 6, 6], "peer": [6, 6, 6], "slow": [2, 6]}
-    assert [len(result.runs) for result in results.values()] == [2, 2, 1]
+    results = Referee(None, 1e-3, {}).race(contenders, {"ours": 2, "peer": 2, "slow": 1, "often": 3}, groups, 1)
+    assert asked == {"ours": [6, 6, 6], "peer": [6, 6, 6], "slow": [2, 6], "often": [6, 6, 6, 6]}
+    assert [len(result.runs) for result in results.values()] == [2, 2, 1, 3]
 
 
 def test_answers_are_compared_up_to_a_tie():
