@@ -53,7 +53,7 @@ def narrow_as_planned(
     if number := number_to_round_to(options, files):
         for module in filter(None, (model, draft)):
             narrow_while_loading(module, number, options.tensor_parallel_size, backend)
-    else:
+    elif stored_numbers(files):
         narrow_as_configured(files, model, tower, draft, options.tensor_parallel_size, backend)
 
 
